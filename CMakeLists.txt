@@ -3,7 +3,7 @@ cmake_minimum_required(VERSION 3.18)
 project(ntkbatch LANGUAGES NONE)
 
 option(NTKBATCH_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
-set(sources "${CMAKE_CURRENT_SOURCE_DIR}/ntkbatch/_native/src")
+set(sources "${CMAKE_CURRENT_SOURCE_DIR}/ntkbatch/_backends/native/src")
 
 if(SKBUILD AND NOT NTKBATCH_REQUIRE_NATIVE)
   # An installation must succeed without the kernels, so it builds them as a project of their own.
@@ -29,9 +29,9 @@ if(SKBUILD AND NOT NTKBATCH_REQUIRE_NATIVE)
   if(failed)
     message(WARNING "Installing without the native kernels: ${fault}.\n${log}")
     file(WRITE "${tree}/build_failure.txt" "${fault}\n${log}")
-    install(FILES "${tree}/build_failure.txt" DESTINATION ntkbatch/_native)
+    install(FILES "${tree}/build_failure.txt" DESTINATION ntkbatch/_backends/native)
   else()
-    install(FILES "${tree}/libntkbatch.so" DESTINATION ntkbatch/_native)
+    install(FILES "${tree}/libntkbatch.so" DESTINATION ntkbatch/_backends/native)
   endif()
   return()
 endif()
@@ -59,7 +59,7 @@ add_library(ntkbatch MODULE "${sources}/handler.cc")
 set_target_properties(ntkbatch PROPERTIES
   PREFIX lib SUFFIX .so LIBRARY_OUTPUT_DIRECTORY "$<1:${CMAKE_CURRENT_BINARY_DIR}>")
 target_link_libraries(ntkbatch PRIVATE Threads::Threads)
-install(TARGETS ntkbatch DESTINATION ntkbatch/_native)
+install(TARGETS ntkbatch DESTINATION ntkbatch/_backends/native)
 
 # Wider instructions are confined to these objects, which run only if the processor has them.
 function(add_kernels name)

@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 PEER ?= .venv-peer
 BIN := $(VENV)/bin
-NATIVE := CMakeLists.txt $(wildcard ntkbatch/_native/src/*)
+NATIVE := CMakeLists.txt $(wildcard ntkbatch/_backends/native/src/*)
 
 .PHONY: demo test lint docs notebooks bench bench-engine bench-predict bench-empirical
 

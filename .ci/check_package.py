@@ -20,7 +20,7 @@ def archives(root, sdist, wheel):
     package = {name for name in sources if name.startswith("ntkbatch/") and "/src/" not in name}
     with zipfile.ZipFile(wheel) as archive:
         found = {name for name in archive.namelist() if ".dist-info/" not in name}
-    expected = {*package, "ntkbatch/py.typed", "ntkbatch/_native/libntkbatch.so"}
+    expected = {*package, "ntkbatch/py.typed", "ntkbatch/_backends/native/libntkbatch.so"}
     assert {name for name in found if not name.endswith("/")} == expected, found ^ expected
 
 

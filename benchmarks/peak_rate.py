@@ -16,12 +16,13 @@ import subprocess
 import tempfile
 
 import jax
+import numpy as np
 import timing
 from workloads import WORKLOADS
 
-from ntkbatch import _native, stax
-from ntkbatch._core import arrays
-from ntkbatch._native import library
+from ntkbatch import stax
+from ntkbatch._backends.native import library
+from ntkbatch._runtime.devices import core_count
 
 _RUNS, _TURNS = 5, 20_000_000
 _CHAINS = 12  # as many as EACH lists
@@ -55,7 +56,7 @@ _SIZES = {"flat": (64, 128), "flat_erf": (64, 128), "pooled": (2, 16), "myrtle5"
 
 
 def compile_probe(folder):
-    path, lanes = pathlib.Path(folder, "probe.so"), _native.lanes("float32")
+    path, lanes = pathlib.Path(folder, "probe.so"), library.lanes(np.dtype("float32"))
     command = ["c++", "-O2", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC"]
     command += [f"-DLANES={lanes}", "-xc++", "-", "-o", path]
     subprocess.run(command, input=_PROBE, text=True, check=True)
@@ -69,10 +70,10 @@ def peak(probe):
         arguments = ctypes.c_long(_TURNS), ctypes.c_float(0.5)
         return min(timing.seconds(probe, *arguments) for _ in range(_RUNS))
 
-    cores = arrays.cores()
+    cores = core_count()
     with concurrent.futures.ThreadPoolExecutor(cores) as threads:
         seconds = min(threads.map(on_one_core, range(cores)))
-    return cores * 2 * _TURNS * _CHAINS * _native.lanes("float32") / seconds
+    return cores * 2 * _TURNS * _CHAINS * library.lanes(np.dtype("float32")) / seconds
 
 
 def rate(name):
@@ -91,7 +92,7 @@ if __name__ == "__main__":
         measured = {name: (peak(probe), rate(name)) for name in _OPERATIONS}
     best = max(top for top, _ in measured.values())
     instructions = library.require().instruction_sets[library.instruction_set()]
-    print(f"Peak: {best / 1e9:.0f} GFLOP/s on {arrays.cores()} cores with {instructions}.\n")
+    print(f"Peak: {best / 1e9:.0f} GFLOP/s on {core_count()} cores with {instructions}.\n")
     print("| Workload | GFLOP/s | Share of peak |\n|---|---|---|")
     for name, (_, reached) in measured.items():
         print(f"| `{name}` | {reached / 1e9:.0f} | {reached / best:.0%} |")

@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 from matplotlib.figure import Figure
 
-from ntkbatch._core import arrays
+from ntkbatch._runtime.devices import core_count
 
 BACKENDS = {"native": "Native", "xla": "XLA"}
 
@@ -18,7 +18,7 @@ def machine():
     names = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
     return {
         "processor": names[0] if names else platform.machine(),
-        "cores": arrays.cores(),
+        "cores": core_count(),
         "device": jax.devices()[0].device_kind,
         "jax": jax.__version__,
     }

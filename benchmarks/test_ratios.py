@@ -86,7 +86,7 @@ def test_one_test_point(compare, name, backend):
 @families
 @pytest.mark.skipif(
     not hasattr(os, "sched_getaffinity") or len(os.sched_getaffinity(0)) < 2,
-    reason="Needs two cores, and a system on which a process can choose them.",
+    reason="Requirements two cores, and a system on which a process can choose them.",
 )
 def test_two_cores(benchmark, record, name, backend):
     def on(cores):

@@ -1,6 +1,6 @@
 """Kernels of infinitely wide neural networks, within a memory limit."""
 
-from ntkbatch import predict, stax
+from ntkbatch import _pickles, _version, predict, stax
 from ntkbatch._core.kernel import Kernel
 from ntkbatch._empirical.expansions import linearize, taylor_expand
 from ntkbatch._empirical.kernels import (
@@ -12,13 +12,15 @@ from ntkbatch._empirical.kernels import (
 from ntkbatch._empirical.methods import NtkImplementation
 from ntkbatch._empirical.monte_carlo import monte_carlo_kernel_fn
 from ntkbatch._engine.batch import batch
-from ntkbatch._engine.memory import MemoryBudgetError
-from ntkbatch._engine.plan import Plan
+from ntkbatch._engine.planning.plan import Plan
 from ntkbatch._engine.sweep import sweep
 from ntkbatch._environment import print_environment_info
 from ntkbatch._export.export import export
+from ntkbatch._runtime.memory import MemoryBudgetError
 
-__version__ = "0.1.0"
+_pickles.register()
+
+__version__ = _version.VERSION
 __all__ = [
     "Kernel",
     "MemoryBudgetError",

@@ -6,9 +6,10 @@ from collections.abc import Callable
 
 import jax
 
-from ntkbatch import _native
-from ntkbatch._core import arrays
-from ntkbatch._engine import memory
+from ntkbatch._backends.native import library
+from ntkbatch._runtime import memory
+from ntkbatch._runtime.devices import core_count
+from ntkbatch._version import VERSION
 
 _PACKAGES = ("jaxlib", "numpy", "scipy", "zarr", "flax", "equinox", "keras", "tensorflow")
 _VARIABLES = ("JAX_", "XLA_", "NTKBATCH_")
@@ -19,18 +20,16 @@ def print_environment_info() -> None:
 
     It starts JAX's backend, and reports a failure to do so instead of raising it.
     """
-    from ntkbatch import __version__  # The package imports this.
-
     x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
     variables = [f"{k}={v}" for k, v in sorted(os.environ.items()) if k.startswith(_VARIABLES)]
     rows = {
-        "ntkbatch": __version__,
+        "ntkbatch": VERSION,
         "python": f"{platform.python_version()} on {platform.platform()}",
         "jax": f"{jax.__version__}, x64 {'on' if x64 else 'off'}",
         **_installed(),
         "devices": _or_failure(_devices),
-        "host": f"{arrays.cores()} cores, {memory.format_bytes(memory.free_on_host())} free",
-        "native": _or_failure(_native.state),
+        "host": f"{core_count()} cores, {memory.format_bytes(memory.free_on_host())} free",
+        "native": _or_failure(library.state),
         "variables": " ".join(variables) or "none",
     }
     width = max(map(len, rows))

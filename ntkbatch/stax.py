@@ -1,21 +1,9 @@
 """Layers. Each is a pytree, and unpacks to `(init_fn, apply_fn, kernel_fn)`."""
 
-from ntkbatch._layers.activations import ABRelu, Abs, Erf, LeakyRelu, Relu, Sigmoid_like
-from ntkbatch._layers.affine import Conv, Dense
-from ntkbatch._layers.attention import AttentionMechanism, GlobalSelfAttention, PositionalEmbedding
-from ntkbatch._layers.branching import FanOut, Identity
-from ntkbatch._layers.combinators import parallel, serial
-from ntkbatch._layers.convolutions import ConvLocal, ConvTranspose
-from ntkbatch._layers.custom import layer, requires, supports_masking
-from ntkbatch._layers.elementwise import Elementwise, ElementwiseNumerical
-from ntkbatch._layers.exponentials import Cos, Exp, Gabor, Gaussian, Rbf, Sin
-from ntkbatch._layers.graphs import Aggregate, AggregateImplementation
-from ntkbatch._layers.linear import DotGeneral, ImageResize, Index, Slice
-from ntkbatch._layers.masks import MaskedArray, unmask_fn
-from ntkbatch._layers.merging import FanInConcat, FanInProd, FanInSum
-from ntkbatch._layers.needs import Bool, Diagonal
-from ntkbatch._layers.pooling import AvgPool, Flatten, GlobalAvgPool, GlobalSumPool, SumPool
-from ntkbatch._layers.powers import (
+from ntkbatch._layers.activations.activation import ABRelu, Abs, Erf, LeakyRelu, Relu, Sigmoid_like
+from ntkbatch._layers.activations.elementwise import Elementwise, ElementwiseNumerical
+from ntkbatch._layers.activations.exponentials import Cos, Exp, Gabor, Gaussian, Rbf, Sin
+from ntkbatch._layers.activations.powers import (
     ExpNormalized,
     Hermite,
     Monomial,
@@ -23,10 +11,22 @@ from ntkbatch._layers.powers import (
     RectifiedMonomial,
     Sign,
 )
+from ntkbatch._layers.activations.sigmoids import Gelu, Tanh
+from ntkbatch._layers.affine import Conv, Dense
+from ntkbatch._layers.attention import AttentionMechanism, GlobalSelfAttention, PositionalEmbedding
+from ntkbatch._layers.branching import FanOut, Identity
+from ntkbatch._layers.combinators import parallel, serial
+from ntkbatch._layers.convolutions import ConvLocal, ConvTranspose
+from ntkbatch._layers.custom import layer, requires, supports_masking
+from ntkbatch._layers.graphs import Aggregate, AggregateImplementation
+from ntkbatch._layers.linear import DotGeneral, ImageResize, Index, Slice
+from ntkbatch._layers.merging import FanInConcat, FanInProd, FanInSum
+from ntkbatch._layers.pooling import AvgPool, Flatten, GlobalAvgPool, GlobalSumPool, SumPool
 from ntkbatch._layers.regularizers import Dropout, LayerNorm
 from ntkbatch._layers.repetition import repeat
-from ntkbatch._layers.sigmoids import Gelu, Tanh
-from ntkbatch._layers.windows import Padding
+from ntkbatch._network.masks import MaskedArray, unmask_fn
+from ntkbatch._network.requirements import Bool, Diagonal
+from ntkbatch._network.windows import Padding
 
 __all__ = [
     "ABRelu",

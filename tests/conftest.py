@@ -39,3 +39,15 @@ def dtype(request):
     """Runs the test in both precisions."""
     with compat.enable_x64(request.param == "float64"):
         yield request.param
+
+
+@pytest.fixture
+def at_any_age():
+    """Newer JAX refuses a program that is over six months old, unless it is told not to."""
+    flag = "jax_export_deserialize_expired_versions"
+    known = flag in jax.config.values
+    if known:
+        jax.config.update(flag, True)
+    yield
+    if known:
+        jax.config.update(flag, False)

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 import ntkbatch as nb
-from ntkbatch._native import library
+from ntkbatch._backends.native import library
 
 IMPORT = """
 import logging, os, sys, warnings
@@ -70,7 +70,7 @@ def test_the_report_outlives_a_broken_backend(capsys, monkeypatch):
 def test_a_missing_library_is_announced_once(capsys, caplog, monkeypatch):
     monkeypatch.setattr(library, "load", lambda: "It is not built.")
     once = functools.cache(library.announce_absence.__wrapped__)
-    monkeypatch.setattr(nb._native, "announce_absence", once)
+    monkeypatch.setattr(library, "announce_absence", once)
     kernel_fn = nb.stax.Dense(1234).kernel_fn
     for n in (2, 3):
         shape = jax.ShapeDtypeStruct((n, 5), np.float32)

@@ -5,7 +5,7 @@ from unittest import mock
 from harness import FUNCTIONS, examples, header, row, seconds
 
 import ntkbatch as nb
-from ntkbatch._engine import timing
+from ntkbatch._engine.planning import timing
 
 # Function, examples in x1 and x2 (0 for None), and the sides to try.
 CASES = [

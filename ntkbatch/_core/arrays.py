@@ -1,7 +1,6 @@
-"""Turning whatever users pass as data into arrays, and finding where it will be computed."""
+"""Turning whatever users pass as data into arrays."""
 
 import numbers
-import os
 from typing import Any
 
 import jax
@@ -62,27 +61,3 @@ def _is_list_of_numbers(value: Any) -> bool:
     if not isinstance(value, list | tuple) or not value:
         return False
     return isinstance(value[0], numbers.Number | np.bool_) or _is_list_of_numbers(value[0])
-
-
-def default_device() -> Any:
-    """The device on which JAX computes with data that is committed to none."""
-    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
-    if chosen is None or isinstance(chosen, str):
-        return jax.local_devices(backend=chosen)[0]
-    return chosen
-
-
-def device_of(*arrays: Any) -> Any:
-    """The device that the first committed array among `arrays` is on, or else the default one."""
-    for array in arrays:
-        concrete = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
-        if concrete and getattr(array, "committed", False):
-            return min(array.sharding.addressable_devices, key=lambda device: device.id)
-    return default_device()
-
-
-def cores() -> int:
-    """How many cores this process may run on."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

@@ -8,23 +8,23 @@ from typing import Any
 _RECENT = 4
 
 
-class Shelf(dict[Hashable, Any]):
+class ProgramCache(dict[Hashable, Any]):
     """What has been traced, planned or compiled for one structure. Holds no function or tracer."""
 
 
-_by_structure: weakref.WeakValueDictionary[Hashable, Shelf] = weakref.WeakValueDictionary()
-_by_owner: weakref.WeakKeyDictionary[Any, Shelf] = weakref.WeakKeyDictionary()
+_by_structure: weakref.WeakValueDictionary[Hashable, ProgramCache] = weakref.WeakValueDictionary()
+_by_owner: weakref.WeakKeyDictionary[object, ProgramCache] = weakref.WeakKeyDictionary()
 # A loop that builds a network, calls it and drops it would otherwise compile on every pass.
-_recent: collections.deque[Shelf] = collections.deque(maxlen=_RECENT)
+_recent: collections.deque[ProgramCache] = collections.deque(maxlen=_RECENT)
 
 
-def shelf(owner: Any, structure: Hashable) -> Shelf:
-    """The shelf for `structure`, kept while `owner` lives or while it is among the newest few."""
-    found = _by_owner.get(owner)
-    if found is None:
-        found = _by_structure.get(structure)
-        if found is None:
-            found = _by_structure[structure] = Shelf()
-            _recent.append(found)
-        _by_owner[owner] = found
-    return found
+def programs_for(owner: object, structure: Hashable) -> ProgramCache:
+    """The cache for `structure`, kept while `owner` lives or while it is among the newest few."""
+    programs = _by_owner.get(owner)
+    if programs is None:
+        programs = _by_structure.get(structure)
+        if programs is None:
+            programs = _by_structure[structure] = ProgramCache()
+            _recent.append(programs)
+        _by_owner[owner] = programs
+    return programs

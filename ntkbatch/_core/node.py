@@ -25,6 +25,12 @@ class Node:
     def _set(self, **fields: Any) -> None:
         self.__dict__.update(fields)
 
+    def _replace(self, **fields: Any) -> Self:
+        """A copy with these fields changed, unchecked."""
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__, **fields)
+        return twin
+
     def _flatten(self) -> tuple[list[Any], Any]:
         fields, names = self.__dict__, self._children
         static = tuple(item for item in fields.items() if item[0] not in names)

@@ -11,7 +11,7 @@ class Traits(NamedTuple):
     """Facts about one call, known from shapes and static fields alone."""
 
     backend: str
-    """What computes it: "native", "xla" or "reference"."""
+    """What computes it: a backend's name, "reference", or both, as in "native+reference"."""
     reason: str
     """Why that backend, as a sentence for the plan."""
     example_axis: int | None = 0
@@ -38,6 +38,15 @@ class Traits(NamedTuple):
     """Whether example i of x1 meets only example i of x2."""
     settings: Any = None
     """What it decided for this call. Each tile is computed by `_configured(settings)`."""
+    portable_backend: str | None = None
+    """What computes its derivatives and its exports, if `backend` does not."""
+
+    def made_portable(self, what: str) -> "Traits":
+        """Those of `what`, such as "Derivatives", which only plain JAX can compute."""
+        if self.portable_backend is None:
+            return self
+        reason = f'{what} run on "{self.portable_backend}".'
+        return self._replace(backend=self.portable_backend, reason=reason, portable_backend=None)
 
 
 class KernelFunction(Node, abc.ABC):

@@ -15,7 +15,7 @@ from ntkbatch._empirical import independence, layouts, mixed, sets
 from ntkbatch._empirical.independence import Coupled, Fact, Random, Rigid, Unproven
 from ntkbatch._empirical.mixed import Mixed
 from ntkbatch._empirical.network import Network
-from ntkbatch._engine import transfer
+from ntkbatch._engine.jobs import transfer
 
 AxisList = tuple[int | None, ...]
 _NOMINAL_SIZE = 32

@@ -10,11 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ntkbatch._core import arrays
+from ntkbatch._core import arguments, arrays
 from ntkbatch._empirical.mixed import Mixed
 from ntkbatch._empirical.models import Model
 from ntkbatch._empirical.problem import full_precision
-from ntkbatch._layers import arguments
 
 
 def linearize(f: Any, params: Any) -> Callable[..., Any]:

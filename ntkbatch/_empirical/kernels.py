@@ -203,12 +203,16 @@ class _Empirical(KernelFunction):
     def _solve(self, problem: Problem) -> dict[str, Any]:
         if self.settings is not None:
             return problem.solve(self.settings)
-        shelf = cache.shelf(self, jax.tree.structure(self)) if problem.is_frozen else cache.Shelf()
-        if "whole" not in shelf:
-            # JAX keeps a function's programs as long as the function, so each shelf has its own.
-            shelf["whole"] = jax.jit(lambda problem: problem.solve())
+        programs = (
+            cache.programs_for(self, jax.tree.structure(self))
+            if problem.is_frozen
+            else cache.ProgramCache()
+        )
+        if "whole" not in programs:
+            # JAX keeps a function's programs as long as the function, so each programs has its own.
+            programs["whole"] = jax.jit(lambda problem: problem.solve())
         try:
-            return shelf["whole"](problem)
+            return programs["whole"](problem)
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
             if compat.is_tracing():
                 raise

@@ -10,14 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ntkbatch._core import arrays, compat
+from ntkbatch._core import arguments, arrays, compat
 from ntkbatch._core import get as gets
 from ntkbatch._empirical.kernels import KERNELS, AxisOrAxes, empirical_kernel_fn
 from ntkbatch._empirical.methods import NtkImplementation
 from ntkbatch._empirical.models import library_class
 from ntkbatch._engine.batch import batch
-from ntkbatch._engine.progress import Progress
-from ntkbatch._layers import arguments
+from ntkbatch._runtime.progress import Progress
 
 Sample = Callable[[Any], tuple[Any, Any]]
 """From a key to the next key and one network's kernels."""

@@ -11,7 +11,7 @@ from ntkbatch._core.node import Node
 from ntkbatch._empirical import mixed
 from ntkbatch._empirical.mixed import Mixed
 from ntkbatch._empirical.models import Caller, Model, library_class
-from ntkbatch._layers.masks import unmask_fn
+from ntkbatch._network.masks import unmask_fn
 
 _NAMES_SHOWN = 6
 

@@ -8,18 +8,20 @@ from typing import Any, NamedTuple
 
 import jax
 
-from ntkbatch._core import arrays, compat, symbolic
+from ntkbatch._core import compat, symbolic
 from ntkbatch._core.node import Node
 from ntkbatch._core.traits import Traits
-from ntkbatch._empirical import choice, examples, methods
+from ntkbatch._empirical import examples, method_choice, methods
 from ntkbatch._empirical.axes import Axes
 from ntkbatch._empirical.examples import Examples, Study, nominal
 from ntkbatch._empirical.methods import NtkImplementation, Recipe
 from ntkbatch._empirical.mixed import Mixed
 from ntkbatch._empirical.network import Network
 from ntkbatch._empirical.sets import Sets, per_device
-from ntkbatch._engine import estimate, memory
-from ntkbatch._engine.timing import Machine
+from ntkbatch._engine.planning import estimate
+from ntkbatch._engine.planning.timing import Machine
+from ntkbatch._runtime import memory
+from ntkbatch._runtime.devices import default_device
 
 # Under `batch` the methods are tried on tiles up to this side. The scheduler chooses the real one.
 _TILE_SIDE = 8
@@ -45,7 +47,7 @@ def full_precision() -> contextlib.AbstractContextManager[Any]:
 
 def _free_bytes() -> int:
     """Rounded down to a power of two, so that a program seldom depends on the moment."""
-    return 2 ** max(memory.free_on((arrays.default_device(),)).bit_length() - 1, 0)
+    return 2 ** max(memory.free_on((default_device(),)).bit_length() - 1, 0)
 
 
 class Problem(Node):
@@ -87,7 +89,7 @@ class Problem(Node):
                 for data in self.sets.keyed()
             )
             method = self.implementation or NtkImplementation.JACOBIAN_CONTRACTION
-            recipe = choice.unsplit(method, int(_SHARE * _free_bytes()))
+            recipe = method_choice.unsplit(method, int(_SHARE * _free_bytes()))
             return self._kernels(Settings((one, other), recipe), self.names)
 
     def _studies(self) -> tuple[Study, Study]:
@@ -131,21 +133,23 @@ class Problem(Node):
         return {name: settings.studies[0].treedef.unflatten(k) for name, k in kernels.items()}
 
     def _trials(
-        self, studies: tuple[Study, Study], room: int, tile: choice.Tile = ()
-    ) -> list[choice.Trial]:
+        self, studies: tuple[Study, Study], room: int, tile: method_choice.Tile = ()
+    ) -> list[method_choice.Trial]:
         """The methods, tried on tiles up to this one, or else on the whole."""
         if "ntk" not in self.names:
             return []
         if any(symbolic.any_in(x.shape) for x in jax.tree.leaves(self._resized(studies, tile))):
             # There is nothing to count, and this method adapts to each parameter by itself.
             method = self.implementation or NtkImplementation.STRUCTURED_DERIVATIVES
-            return [choice.Trial(choice.unsplit(method, room), tile, math.nan, math.nan)]
+            return [
+                method_choice.Trial(method_choice.unsplit(method, room), tile, math.nan, math.nan)
+            ]
         sets = self._resized(studies, tile).sets
         sides = zip((sets.first, sets.second or sets.first), studies, strict=True)
         pair = [Examples(self.network, data, sets.rows, study) for data, study in sides]
         every = self._axes(pair[0].shapes, pair[1].shapes)
 
-        def measure(recipe: Recipe, tile: choice.Tile) -> estimate.Cost:
+        def measure(recipe: Recipe, tile: method_choice.Tile) -> estimate.Cost:
             trace = jax.make_jaxpr(lambda part: part._kernels(Settings(studies, recipe), ["ntk"]))
             return estimate.cost_of(trace(self._resized(studies, tile)).jaxpr)
 
@@ -157,8 +161,8 @@ class Problem(Node):
             repeats = method != NtkImplementation.NTK_VECTOR_PRODUCTS
             return count, max(size[1] for size in sizes) if repeats else 1
 
-        machine = Machine.of(arrays.default_device())
-        chooser = choice.Chooser(measure, entries, self.network.weights, room, machine)
+        machine = Machine.of(default_device())
+        chooser = method_choice.Chooser(measure, entries, self.network.weights, room, machine)
         return chooser.trials(self.implementation, tile)
 
     def _resized(self, studies: Sequence[Study], counts: Sequence[int]) -> "Problem":
@@ -175,7 +179,7 @@ class Problem(Node):
             every = self._axes(studies[0].shapes, studies[1].shapes)
             axis, obstacle = self._tiling(studies, every)
             limit = min(memory_limit or math.inf, _free_bytes())
-            tile: choice.Tile = ()
+            tile: method_choice.Tile = ()
             if not obstacle and all(study.independent for study in studies):
                 data = self.sets.first, self.sets.second or self.sets.first
                 sizes = map(examples.count_of, data, (study.inputs for study in studies))
@@ -183,7 +187,7 @@ class Problem(Node):
             share = _TRACED_SHARE if compat.is_tracing() else _SHARE
             trials = self._trials(studies, int(share * limit), tile)
         proven = all(study.proven for study in studies)
-        reason = choice.explain(trials) if trials else "The NNGP takes one pass."
+        reason = method_choice.explain(trials) if trials else "The NNGP takes one pass."
         outputs = list(zip(every, studies[0].outputs, strict=True))
         plain = not any(axes.diagonal for axes in every)
         leading = all(own == 0 and (plain or axes.free == (0,)) for axes, own in outputs)

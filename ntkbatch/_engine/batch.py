@@ -1,23 +1,21 @@
 """`batch`: a kernel function that computes in tiles, within a memory limit."""
 
-import dataclasses
-import functools
-import inspect
 import os
-from collections.abc import Callable, Hashable
+import pathlib
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from ntkbatch._core import arrays, cache, compat
-from ntkbatch._core.traits import KernelFunction
-from ntkbatch._engine import blueprint, call, execution, matvec, planning, primitive, store, writing
-from ntkbatch._engine.blueprint import Bound
+from ntkbatch._core import arrays, compat
+from ntkbatch._engine import matvec
+from ntkbatch._engine.disk import store
 from ntkbatch._engine.options import Options
-from ntkbatch._engine.plan import Plan
-
-_JITTED: Any = type(jax.jit(abs))
+from ntkbatch._engine.planning import planner
+from ntkbatch._engine.planning.plan import Plan
+from ntkbatch._engine.running import execution
+from ntkbatch._engine.tiler import Tiler
 
 
 def batch(
@@ -73,22 +71,15 @@ def batch(
 class BatchedKernel:
     """What `batch` returns. Call it as you would the kernel function."""
 
-    def __init__(self, kernel_fn: Callable[..., Any], options: Options, out: Any) -> None:
+    def __init__(
+        self, kernel_fn: Callable[..., Any], options: Options, out: pathlib.Path | None
+    ) -> None:
         self.__wrapped__ = kernel_fn
         self.__name__ = getattr(kernel_fn, "__name__", "kernel_fn")
-        self._function, self._keywords = _unwrapped(kernel_fn)
-        self._options, self._out = options, out
-        self._own_shelf = cache.Shelf()
-        self._added: dict[str, Any] = {}
-        """Keywords that `sweep` gives to the function of every point."""
+        self._tiler = Tiler(kernel_fn, options, out)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        bound = self._bind(args, kwargs)
-        job = bound.blueprint.job
-        if self._out is not None:
-            return writing.write(self._out, {}, [bound])
-        run = primitive.bind if bound.traced else execution.execute
-        return bound.blueprint.layout.assemble(run(job, bound.operands), bound.x1_is_x2)
+        return self._tiler(*args, **kwargs)
 
     def matvec(self, x1: Any, x2: Any, v: Any, *args: Any, **kwargs: Any) -> Any:
         """The kernel times `v`, without ever holding the kernel. It is differentiable.
@@ -103,8 +94,8 @@ class BatchedKernel:
         Returns:
             An array of shape (n1, ...), or one for each kernel that was asked for.
         """
-        bound = self._unstored()._bind((x1, x2, *args), kwargs)
-        layout = bound.blueprint.layout
+        bound = self._tiler.with_store(None).bind((x1, x2, *args), kwargs)
+        layout = bound.tiled.layout
         v = arrays.as_examples(v, "v")
         if not arrays.is_array(v):
             raise TypeError(f"`v` must be an array, but is {type(v).__name__}.")
@@ -118,68 +109,20 @@ class BatchedKernel:
         goes to the logger "ntkbatch".
         """
         args, kwargs = jax.tree.map(_stand_in, (args, kwargs))
-        bound = self._bind(args, kwargs, runs=False)
+        bound = self._tiler.bind(args, kwargs, runs=False)
         with compat.outside_transforms():
-            prepared = planning.for_arrays(bound.blueprint.job, bound.operands)
-        if not self._options.store_on_device and self._out is None:
-            execution.require_host_room(bound.blueprint.job)
+            prepared = planner.for_arrays(bound.tiled.job, bound.operands)
+        if not self._tiler.options.store_on_device and self._tiler.out is None:
+            execution.require_host_room(bound.tiled.job)
         return prepared.plan
 
     def __repr__(self) -> str:
         return f"batch({self.__wrapped__!r})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return BatchedKernel, (self.__wrapped__, self._options, self._out)
 
-    def _with(self, kernel_fn: Callable[..., Any], **changes: Any) -> "BatchedKernel":
-        other = BatchedKernel(kernel_fn, dataclasses.replace(self._options, **changes), self._out)
-        other._added = self._added
-        return other
-
-    def _unstored(self) -> "BatchedKernel":
-        """The same function without its `out=`."""
-        if self._out is None:
-            return self
-        other = self._with(self.__wrapped__, to_disk=False)
-        other._out, other._own_shelf = None, self._own_shelf
-        return other
-
-    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any], runs: bool = True) -> Bound:
-        function = self._function
-        parts = call.split(function, args, self._keywords | self._added | kwargs, self._data_names)
-        traced = compat.is_tracing()
-        shelf = self._own_shelf
-        if isinstance(function, KernelFunction):
-            shelf = cache.shelf(function, jax.tree.structure(function))
-        key = self._key(parts, traced)
-        captured: list[Any] = []
-        found = shelf.get(key)
-        if found is None:
-            found, captured = blueprint.draw(parts, self._options, traced)
-            # What was learnt by running a function holds only for the arguments that it ran with.
-            ran = found.job.untraceable and call.Role.SHARED in parts.form.roles
-            if key is not None and not captured and not ran:
-                shelf[key] = found
-        if traced and self._out is not None:
-            raise ValueError(
-                "`out=` writes to disk, which cannot be done under `jit`, `vmap` or `grad`. Call "
-                "it outside them; for many networks, use `sweep(..., out=...)`."
-            )
-        operands, x1_is_x2 = found.operands(parts, captured, runs)
-        return Bound(parts, found, operands, x1_is_x2, traced)
-
-    def _key(self, parts: call.Call, traced: bool) -> Hashable | None:
-        key = parts.key()
-        context = compat.tracing_context(), arrays.device_of(*parts.operands), parts.is_pinned()
-        return key and (key, self._options, traced, context)
-
-    def _data_names(self) -> tuple[str, str]:
-        try:
-            parameters = inspect.signature(self._function).parameters.values()
-        except (TypeError, ValueError):
-            return "x1", "x2"
-        names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        return ("x1", "x2") if len(names) < 2 or "x1" in names else (names[0], names[1])
+def tiler_of(kernel_fn: Callable[..., Any]) -> Tiler:
+    """What runs a batched function, or any other with the defaults of `batch`."""
+    return (kernel_fn if isinstance(kernel_fn, BatchedKernel) else batch(kernel_fn))._tiler
 
 
 def _stand_in(value: Any) -> Any:
@@ -187,18 +130,3 @@ def _stand_in(value: Any) -> Any:
     if not isinstance(value, jax.ShapeDtypeStruct):
         return value
     return np.broadcast_to(np.ones((), value.dtype), value.shape)
-
-
-def _unwrapped(function: Any) -> tuple[Any, dict[str, Any]]:
-    """One of our kernel functions from under `jit` and `partial`, or else `function` itself."""
-    inner: Any = function
-    keywords: dict[str, Any] = {}
-    while not isinstance(inner, KernelFunction):
-        if isinstance(inner, functools.partial) and not inner.args:
-            keywords = inner.keywords | keywords
-            inner = inner.func
-        elif type(inner) is _JITTED:
-            inner = inner.__wrapped__
-        else:
-            return function, {}
-    return inner, keywords

@@ -10,20 +10,21 @@ import numpy as np
 
 from ntkbatch._core import compat
 from ntkbatch._core.selection import pick
-from ntkbatch._engine import execution, primitive, transfer
-from ntkbatch._engine.blueprint import Bound
-from ntkbatch._engine.job import Job, Port
+from ntkbatch._engine.analysis.tiled_call import Bound
+from ntkbatch._engine.jobs import transfer
+from ntkbatch._engine.jobs.job import BlockSpec, Job
+from ntkbatch._engine.running import execution, primitive
 
 
 def products(bound: Bound, v: Any, wanted: Sequence[bool]) -> list[Any]:
     """K v for each of the call's outputs that is `wanted`."""
-    job, vector = bound.blueprint.job, transfer.describe(v)
+    job, vector = bound.tiled.job, transfer.describe(v)
     if job.untraceable and isinstance(v, np.ndarray):
         vector = dataclasses.replace(vector, dtype=v.dtype)
     key = "matvec", vector, tuple(wanted)
     if key not in job.memo:
         for port in pick(wanted, job.outputs):
-            _check(job, port, vector, bound.blueprint.layout.sizes)
+            _check(job, port, vector, bound.tiled.layout.sizes)
         job.memo[key] = _contracted(job, vector, wanted)
     run = primitive.bind if bound.traced else execution.execute
     if not job.triangle:
@@ -32,7 +33,7 @@ def products(bound: Bound, v: Any, wanted: Sequence[bool]) -> list[Any]:
     return [upper + lower for upper, lower in zip(halves[::2], halves[1::2], strict=True)]
 
 
-def _check(job: Job, kernel: Port, vector: Port, sizes: Sequence[int]) -> None:
+def _check(job: Job, kernel: BlockSpec, vector: BlockSpec, sizes: Sequence[int]) -> None:
     shape = kernel.shape
     pairwise = shape[:2] == tuple(sizes) if job.obstacle else kernel.axes == (0, 1)
     paired = len(shape) % 2 == 0 and not (job.traits.diagonal_spatial and len(shape) > 2)
@@ -48,21 +49,21 @@ def _check(job: Job, kernel: Port, vector: Port, sizes: Sequence[int]) -> None:
         )
 
 
-def _contracted(job: Job, vector: Port, wanted: Sequence[bool]) -> Job:
+def _contracted(job: Job, vector: BlockSpec, wanted: Sequence[bool]) -> Job:
     """In a triangle, tile (i, j) also adds its transpose times v[i] into the rows j."""
     count, kernels = len(job.inputs), pick(wanted, job.outputs)
     varying = vector.varying.union(*(port.varying for port in kernels))
     module: Any = np if job.untraceable else jnp
     options = {} if job.untraceable else {"precision": "highest"}
 
-    def following(dim: int, port: Port) -> Port:
+    def following(dim: int, port: BlockSpec) -> BlockSpec:
         axes = (None, None) if job.obstacle else ((0, None), (None, 0))[dim]
         return dataclasses.replace(port, axes=axes, once=(dim == 0, dim == 1))
 
-    def result(kernel: Port) -> Port:
+    def result(kernel: BlockSpec) -> BlockSpec:
         dtype = np.dtype(module.result_type(kernel.dtype, vector.dtype, np.float32))
         shape = *kernel.shape[::2], *vector.shape[len(kernel.shape) // 2 :]
-        return Port(shape, dtype, varying=varying)
+        return BlockSpec(shape, dtype, varying=varying)
 
     def times(kernel: Any, v: Any, side: int, dtype: Any) -> Any:
         kernel, v = (module.asarray(array, dtype) for array in (kernel, v))
@@ -84,7 +85,7 @@ def _contracted(job: Job, vector: Port, wanted: Sequence[bool]) -> Job:
 
     inputs = [following(1, vector)]
     if job.triangle:  # A flag that counts once in each row is true on the diagonal alone.
-        inputs += [following(0, vector), Port((), np.dtype(bool), once=(False, True))]
+        inputs += [following(0, vector), BlockSpec((), np.dtype(bool), once=(False, True))]
     return dataclasses.replace(
         job,
         compute=compute,

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from ntkbatch._core.spelling import suggestion
-from ntkbatch._engine.memory import parse_bytes
+from ntkbatch._runtime.memory import parse_bytes
 
 WHOLE = "whole"
 JIT_OF_BATCH = "jit-of-batch"

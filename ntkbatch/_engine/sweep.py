@@ -15,9 +15,14 @@ from ntkbatch._core import arrays, compat
 from ntkbatch._core.division import even_piece
 from ntkbatch._core.spelling import check_keywords
 from ntkbatch._core.traits import KernelFunction
-from ntkbatch._engine import derived, execution, memory, planning, transfer, writing
-from ntkbatch._engine.batch import BatchedKernel, batch
-from ntkbatch._engine.progress import Progress
+from ntkbatch._engine.batch import batch, tiler_of
+from ntkbatch._engine.disk import writing
+from ntkbatch._engine.jobs import derived, transfer
+from ntkbatch._engine.planning import planner
+from ntkbatch._engine.running import execution
+from ntkbatch._engine.tiler import Tiler
+from ntkbatch._runtime import memory
+from ntkbatch._runtime.progress import Progress
 
 # With `reduce`, kernels are held for a few points at a time: at most this share of the limit.
 _HELD_SHARE, _MOST_HELD_BYTES = 0.25, 2**28
@@ -59,14 +64,13 @@ def sweep(
     functions = [_kernel_fn(make_network(**point)) for point in points]
     check_keywords("sweep", batch_options, _KEYWORDS)
     added = {name: batch_options.pop(name) for name in _KERNEL_OPTIONS if name in batch_options}
-    first = batch(functions[0], **batch_options)
-    first._added = added
+    first = dataclasses.replace(tiler_of(batch(functions[0], **batch_options)), added=added)
     args = arrays.as_examples(x1, "x1"), arrays.as_examples(x2, "x2"), get
-    if first._out is not None:
+    if first.out is not None:
         if reduce is not None:
             raise ValueError("`out=` keeps every kernel and `reduce` none. Give one of the two.")
-        bounds = [first._with(function)._bind(args, {}) for function in functions]
-        return writing.write(first._out, axes, bounds)
+        bounds = [first.with_function(function).bind(args, {}) for function in functions]
+        return writing.write(first.out, axes, bounds)
     groups = _groups(functions)
     if reduce is None and len(groups) == 1 and _can_map(first, args):
         return _unflattened(_mapped(first, _stacked(functions), args), shape)
@@ -111,10 +115,10 @@ def _groups(functions: Sequence[Any]) -> list[list[int]]:
     return list(groups.values())
 
 
-def _can_map(batched: BatchedKernel, args: Any) -> bool:
+def _can_map(batched: Tiler, args: Any) -> bool:
     """`vmap` would load an input that is on disk, and cannot see into a foreign network."""
     stored = any(map(arrays.is_stored, jax.tree.leaves(args)))
-    return isinstance(batched.__wrapped__, KernelFunction) and not stored
+    return isinstance(batched.kernel_fn, KernelFunction) and not stored
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,38 +144,40 @@ def _stacked(functions: Sequence[Any]) -> _Stack:
     return _Stack([np.arange(len(functions)), *map(jnp.asarray, varying.values())], rebuild)
 
 
-def _mapped(batched: BatchedKernel, stack: _Stack, args: Any) -> Any:
-    return jax.vmap(lambda values: batched._with(stack.rebuild(values))(*args))(stack.columns)
+def _mapped(batched: Tiler, stack: _Stack, args: Any) -> Any:
+    return jax.vmap(lambda values: batched.with_function(stack.rebuild(values))(*args))(
+        stack.columns
+    )
 
 
-def _places(batched: BatchedKernel, args: Any, count: int) -> list[Any]:
+def _places(batched: Tiler, args: Any, count: int) -> list[Any]:
     """Where the kernels of `count` points will lie. Raises if they would not fit there."""
-    bound = batched._bind(args, {})
-    one = bound.blueprint.job
+    bound = batched.bind(args, {})
+    one = bound.tiled.job
     job = derived.mapped(one, count, (False,) * len(one.inputs))
     execution.require_host_room(job)
     if not job.options.store_on_device:
         return [compat.on_device(jax.local_devices(backend="cpu")[0])] * len(job.outputs)
-    return planning.result_shardings(job, bound.operands)
+    return planner.result_shardings(job, bound.operands)
 
 
 def _in_parts(
-    first: BatchedKernel,
+    first: Tiler,
     functions: Sequence[Any],
     groups: list[list[int]],
     args: Any,
     reduce: Callable[[Any], Any] | None,
 ) -> "_Gathering":
     """A few points at a time, each part reduced or set in its place before the next is made."""
-    options = first._options
+    options = first.options
     bar = Progress(len(functions), not compat.is_tracing() and options.progress, "point")
     gather = _Gathering(len(functions))
     with bar:
         for group in groups:
-            batched = first._with(functions[group[0]])
+            batched = first.with_function(functions[group[0]])
             size = _points_at_once(batched, args, len(group)) if _can_map(batched, args) else 1
             if len(functions) > size:  # One bar is enough.
-                batched = batched._with(batched.__wrapped__, progress=False)
+                batched = batched.with_options(progress=False)
             if reduce is not None and compat.is_tracing() and len(group) > 1:
                 stack = _stacked([functions[index] for index in group])
                 gather.add(group, _rolled(batched, stack, args, reduce))
@@ -184,14 +190,14 @@ def _in_parts(
 
 def _add_part(
     gather: "_Gathering",
-    batched: BatchedKernel,
+    batched: Tiler,
     functions: dict[int, Any],
     args: Any,
     reduce: Callable[[Any], Any] | None,
 ) -> None:
     if len(functions) == 1:
         ((index, function),) = functions.items()
-        kernel = batched._with(function)(*args)
+        kernel = batched.with_function(function)(*args)
         gather.add_one(index, kernel if reduce is None else reduce(kernel))
         return
     kernels = _mapped(batched, _stacked(list(functions.values())), args)
@@ -202,18 +208,18 @@ def _add_part(
         gather.add_one(index, reduce(jax.tree.map(lambda k, i=position: k[i], kernels)))
 
 
-def _rolled(batched: BatchedKernel, stack: _Stack, args: Any, reduce: Callable[[Any], Any]) -> Any:
+def _rolled(batched: Tiler, stack: _Stack, args: Any, reduce: Callable[[Any], Any]) -> Any:
     """Under a transform. The checkpoint keeps `grad` from saving every point's kernel."""
 
     @jax.checkpoint
     def score(values: Any) -> Any:
-        return reduce(batched._with(stack.rebuild(values))(*args))
+        return reduce(batched.with_function(stack.rebuild(values))(*args))
 
     return lax.map(score, jax.tree.map(jnp.asarray, stack.columns))
 
 
-def _points_at_once(batched: BatchedKernel, args: Any, count: int) -> int:
-    job = batched._bind(args, {}).blueprint.job
+def _points_at_once(batched: Tiler, args: Any, count: int) -> int:
+    job = batched.bind(args, {}).tiled.job
     limit, _ = memory.limit(job.options.memory_limit, (job.home,))
     room = int(min(_HELD_SHARE * limit, _MOST_HELD_BYTES))
     return even_piece(count, room // max(job.result_bytes, 1))

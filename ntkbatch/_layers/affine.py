@@ -20,14 +20,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ntkbatch._core import ops
+from ntkbatch._core import arguments
+from ntkbatch._core.arguments import Scalar
 from ntkbatch._core.covariance import with_size
 from ntkbatch._core.spelling import suggestion
-from ntkbatch._layers import arguments, windows
-from ntkbatch._layers.arguments import Scalar
-from ntkbatch._layers.base import Unary
-from ntkbatch._layers.flow import Flow, Shape
-from ntkbatch._layers.needs import Needs
+from ntkbatch._network import windows
+from ntkbatch._network.layer import Unary
+from ntkbatch._network.requirements import Requirements
+from ntkbatch._network.state import KernelState, Shape
+from ntkbatch._program import ops
 
 _PARAMETERIZATIONS = ("ntk", "standard")
 
@@ -97,20 +98,20 @@ class Affine(Unary):
         y = self._product(W, x.astype(W.dtype))
         return y if b is None else y + (b if standard else self.b_std * b)
 
-    def _describe(self, k: Flow, who: str) -> dict[str, Any]:
+    def _describe(self, k: KernelState, who: str) -> dict[str, Any]:
         return {"is_gaussian": True, "origin": who, "weights": frozenset([who])}
 
-    def _roots(self, k: Flow) -> ops.Weights:
+    def _roots(self, k: KernelState) -> ops.Weights:
         w, b = self.W_std, 0.0 if self.b_std is None else self.b_std
         if self.parameterization == "ntk":
             return ops.Weights(w, b, w, b, self._window())
         gain = math.sqrt(self._fan_in(k.shape1) / self.s[0])
         return ops.Weights(w, b, gain, float(self.b_std is not None), self._window())
 
-    def _lower(self, k: Flow) -> ops.Op | str:
+    def _lower(self, k: KernelState) -> ops.Op | str:
         return self._roots(k)
 
-    def _rule(self, k: Flow) -> Flow:
+    def _rule(self, k: KernelState) -> KernelState:
         c: Any = k.coefficients or self._roots(k).squared()
         mean = self._mean(k)
         return mean.replace(
@@ -120,7 +121,7 @@ class Affine(Unary):
             ntk=None if k.ntk is None else c.w_var * mean.ntk + c.ntk_gain * mean.nngp + c.ntk_bias,
         )
 
-    def _mean(self, k: Flow) -> Flow:
+    def _mean(self, k: KernelState) -> KernelState:
         """A, applied to every matrix."""
         return k
 
@@ -159,8 +160,8 @@ class Dense(Affine):
             channel_axis=arguments.integer("channel_axis", channel_axis),
         )
 
-    def _needs(self) -> Needs:
-        return Needs(self.batch_axis, self.channel_axis)
+    def _requirements(self) -> Requirements:
+        return Requirements(self.batch_axis, self.channel_axis)
 
     def _shape(self, shape: Shape, who: str) -> Shape:
         return with_size(shape, self.channel_axis, self._width(self.out_dim))
@@ -237,10 +238,10 @@ class Conv(Affine):
         shape, strides = (tuple(v[i] for i in order) for v in (self.filter_shape, self._strides()))
         return ops.Window(shape, strides, self.padding)
 
-    def _needs(self) -> Needs:
+    def _requirements(self) -> Requirements:
         source, _, target = self._layouts()
         channels = -1 if source[-1] == "C" else source.index("C")
-        return Needs(source.index("N"), channels, keeps_axes=source == target)
+        return Requirements(source.index("N"), channels, keeps_axes=source == target)
 
     def _shape(self, shape: Shape, who: str) -> Shape:
         source, _, target = self._layouts()
@@ -288,16 +289,16 @@ class Conv(Affine):
             x = windows.pad(x, self._window(), i, [axis])
         return x, "VALID"
 
-    def _describe(self, k: Flow, who: str) -> dict[str, Any]:
+    def _describe(self, k: KernelState, who: str) -> dict[str, Any]:
         target = self._layouts()[2]
         axes = {"batch_axis": target.index("N"), "channel_axis": target.index("C")}
         return super()._describe(k, who) | axes
 
-    def _lower(self, k: Flow) -> ops.Op | str:
+    def _lower(self, k: KernelState) -> ops.Op | str:
         source, _, target = self._spatial_letters()
         return super()._lower(k) if source == target else "reorders the spatial axes"
 
-    def _mean(self, k: Flow) -> Flow:
+    def _mean(self, k: KernelState) -> KernelState:
         """A(K)[p, p'] = mean over offsets d of K[stride p + d, stride p' + d], axis by axis."""
         source, _, target = self._spatial_letters()
         group = 1 if k.diagonal_spatial else 2

@@ -23,13 +23,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ntkbatch._core import covariance
-from ntkbatch._layers import arguments, inputs
-from ntkbatch._layers.arguments import Scalar
-from ntkbatch._layers.base import Axial, Options
-from ntkbatch._layers.flow import Flow, Shape
-from ntkbatch._layers.held import Held
-from ntkbatch._layers.needs import ALL_PAIRS, Needs
+from ntkbatch._core import arguments, covariance
+from ntkbatch._core.arguments import Scalar
+from ntkbatch._network import inputs
+from ntkbatch._network.layer import Axial, Options
+from ntkbatch._network.requirements import ALL_PAIRS, Requirements
+from ntkbatch._network.state import KernelState, Shape
+from ntkbatch._network.static_function import StaticFunction
 
 _EXACT = lax.Precision.HIGHEST
 
@@ -140,16 +140,16 @@ class GlobalSelfAttention(Axial):
             attention_mechanism=choice("mechanism", attention_mechanism, AttentionMechanism),
             pos_emb_type=choice("pos_emb_type", pos_emb_type, PositionalEmbedding),
             pos_emb_p_norm=float(scalar("pos_emb_p_norm", pos_emb_p_norm)),
-            pos_emb_decay_fn=None if pos_emb_decay_fn is None else Held(pos_emb_decay_fn),
+            pos_emb_decay_fn=None if pos_emb_decay_fn is None else StaticFunction(pos_emb_decay_fn),
             n_chan_pos_emb=n_chan_pos_emb and positive("n_chan_pos_emb", n_chan_pos_emb),
             W_pos_emb_std=scalar("W_pos_emb_std", W_pos_emb_std),
             val_pos_emb=bool(val_pos_emb),
         )
         self._set_axes(batch_axis, channel_axis)
 
-    def _needs(self) -> Needs:
+    def _requirements(self) -> Requirements:
         opaque = self.pos_emb_decay_fn is not None
-        return Needs(self.batch_axis, self.channel_axis, ALL_PAIRS, opaque=opaque)
+        return Requirements(self.batch_axis, self.channel_axis, ALL_PAIRS, opaque=opaque)
 
     def _embedding_width(self, shape: Shape) -> int:
         return shape[self.channel_axis] if self.n_chan_pos_emb is None else self.n_chan_pos_emb
@@ -228,7 +228,7 @@ class GlobalSelfAttention(Axial):
     def _mask(self, mask: Array, shape: Shape) -> Array:
         return mask.all(self.channel_axis, keepdims=True)
 
-    def _describe(self, k: Flow, who: str) -> dict[str, Any]:
+    def _describe(self, k: KernelState, who: str) -> dict[str, Any]:
         if not self.linear_scaling and self.attention_mechanism != "IDENTITY":
             raise NotImplementedError(
                 f"{who} has no known kernel for {self.attention_mechanism!r} with "
@@ -238,7 +238,7 @@ class GlobalSelfAttention(Axial):
             k.require_square(who)
         return {"is_gaussian": True, "origin": who, "weights": frozenset([who])}
 
-    def _embedded(self, k: Flow) -> Flow:
+    def _embedded(self, k: KernelState) -> KernelState:
         """The kernel of the input joined with the embeddings."""
         if self.pos_emb_type == "NONE":
             return k
@@ -257,13 +257,13 @@ class GlobalSelfAttention(Axial):
         joined = k.map(lambda matrix: own * matrix + jnp.broadcast_to(table, matrix.shape))
         return joined if k.mask1 is None else joined.hidden(k.mask1, k.mask2)
 
-    def _rule(self, k: Flow) -> Flow:
+    def _rule(self, k: KernelState) -> KernelState:
         if k.ntk is not None:
             k = k.replace(ntk=jnp.broadcast_to(k.ntk, k.nngp.shape))
         count, embedded = len(k.spatial), self._embedded(k)
         A, V = (
-            {m.name: _by_side(m.value, count) for m in covariance.matrices(flow)}
-            for flow in (embedded, embedded if self.val_pos_emb else k)
+            {m.name: _by_side(m.value, count) for m in covariance.matrices(state)}
+            for state in (embedded, embedded if self.val_pos_emb else k)
         )
         mixed = self._tied(k, A, V) if self.linear_scaling else self._untied(A, V)
         w_var = (self.W_value_std * self.W_out_std) ** 2
@@ -273,7 +273,7 @@ class GlobalSelfAttention(Axial):
             **{name: w_var * _in_pairs(m, shapes[name], count) + b_var for name, m in mixed.items()}
         )
 
-    def _tied(self, k: Flow, A: dict[str, Array], V: dict[str, Array]) -> dict[str, Array]:
+    def _tied(self, k: KernelState, A: dict[str, Array], V: dict[str, Array]) -> dict[str, Array]:
         def weights(cov: Array, mask: Array | None) -> Array:
             logits = self.W_query_std * self.W_key_std * k.of_each_example(cov)
             if mask is None:

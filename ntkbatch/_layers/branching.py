@@ -4,9 +4,10 @@ from typing import Any
 
 from jax import Array
 
-from ntkbatch._layers import arguments, masks
-from ntkbatch._layers.base import Layer, Options
-from ntkbatch._layers.needs import Needs
+from ntkbatch._core import arguments
+from ntkbatch._network import masks
+from ntkbatch._network.layer import Layer, Options
+from ntkbatch._network.requirements import Requirements
 
 
 class Identity(Layer):
@@ -21,11 +22,11 @@ class Identity(Layer):
     def _apply(self, params: Any, inputs: Any, options: Options, place: str) -> Any:
         return masks.join(*masks.split(inputs, options["mask_constant"]))
 
-    def _needs(self) -> Needs:
-        return Needs(diagonal=None)
+    def _requirements(self) -> Requirements:
+        return Requirements(diagonal=None)
 
-    def _kernel(self, flows: Any, place: str) -> Any:
-        return flows
+    def _kernel(self, states: Any, place: str) -> Any:
+        return states
 
 
 class FanOut(Layer):
@@ -42,8 +43,8 @@ class FanOut(Layer):
     def _apply(self, params: Any, inputs: Any, options: Options, place: str) -> Any:
         return [masks.join(*masks.split(inputs, options["mask_constant"]))] * self.num
 
-    def _needs(self) -> Needs:
-        return Needs(diagonal=None)
+    def _requirements(self) -> Requirements:
+        return Requirements(diagonal=None)
 
-    def _kernel(self, flows: Any, place: str) -> Any:
-        return [flows] * self.num
+    def _kernel(self, states: Any, place: str) -> Any:
+        return [states] * self.num

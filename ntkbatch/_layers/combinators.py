@@ -9,11 +9,11 @@ from typing import Any
 import jax
 from jax import Array
 
-from ntkbatch._layers import masks
-from ntkbatch._layers.base import Layer, Options
 from ntkbatch._layers.custom import Custom, is_triple
-from ntkbatch._layers.kernel_fn import KernelFn
-from ntkbatch._layers.needs import Needs
+from ntkbatch._network import masks
+from ntkbatch._network.kernel_fn import KernelFn
+from ntkbatch._network.layer import Layer, Options
+from ntkbatch._network.requirements import Requirements
 
 
 class Combinator(Layer):
@@ -64,13 +64,13 @@ class serial(Combinator):
             inputs = layer._apply(entry, inputs, options | {"rng": key}, at)
         return inputs
 
-    def _kernel(self, flows: Any, place: str) -> Any:
+    def _kernel(self, states: Any, place: str) -> Any:
         for layer, at in self._chain(place):
-            flows = layer._kernel(flows, at)
-        return flows
+            states = layer._kernel(states, at)
+        return states
 
-    def _needs(self) -> Needs:
-        return functools.reduce(Needs.then, (layer._needs() for layer in self.layers))
+    def _requirements(self) -> Requirements:
+        return functools.reduce(Requirements.then, (layer._requirements() for layer in self.layers))
 
     def _chain(self, place: str) -> Iterator[tuple[Layer, str]]:
         for layer, at in self._placed(place):
@@ -97,11 +97,15 @@ class parallel(Combinator):
         ]
         return _like(inputs, outputs)
 
-    def _kernel(self, flows: Any, place: str) -> Any:
-        return _like(flows, [layer._kernel(k, at) for layer, at, k in self._branches(flows, place)])
+    def _kernel(self, states: Any, place: str) -> Any:
+        return _like(
+            states, [layer._kernel(k, at) for layer, at, k in self._branches(states, place)]
+        )
 
-    def _needs(self) -> Needs:
-        return functools.reduce(Needs.beside, (layer._needs() for layer in self.layers))
+    def _requirements(self) -> Requirements:
+        return functools.reduce(
+            Requirements.beside, (layer._requirements() for layer in self.layers)
+        )
 
     def _branches(self, inputs: Any, place: str) -> list[tuple[Layer, str, Any]]:
         count = len(inputs) if is_several(inputs) else 1

@@ -5,11 +5,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ntkbatch._core import ops
-from ntkbatch._layers import windows
 from ntkbatch._layers.affine import Conv
-from ntkbatch._layers.flow import Flow, Shape, at_equal_positions
-from ntkbatch._layers.needs import Bool, Diagonal, Needs
+from ntkbatch._network import windows
+from ntkbatch._network.requirements import Bool, Diagonal, Requirements
+from ntkbatch._network.state import KernelState, Shape, at_equal_positions
+from ntkbatch._program import ops
 
 
 class ConvTranspose(Conv):
@@ -45,7 +45,7 @@ class ConvTranspose(Conv):
             reached = _transposed_mean(reached, window, i, range(axis, axis + 1))
         return reached > 0
 
-    def _lower(self, k: Flow) -> ops.Op | str:
+    def _lower(self, k: KernelState) -> ops.Op | str:
         return "has no fused form"
 
 
@@ -63,8 +63,8 @@ class ConvLocal(Conv):
     Equal positions follow `Conv`'s rule, and unequal ones are independent.
     """
 
-    def _needs(self) -> Needs:
-        return super()._needs()._replace(diagonal=Diagonal(Bool.YES, Bool.MAYBE))
+    def _requirements(self) -> Requirements:
+        return super()._requirements()._replace(diagonal=Diagonal(Bool.YES, Bool.MAYBE))
 
     def _width(self, declared: int) -> int:
         return declared
@@ -81,15 +81,15 @@ class ConvLocal(Conv):
             x, W, self._strides(), padding, self.filter_shape, dimension_numbers=self._layouts()
         )
 
-    def _describe(self, k: Flow, who: str) -> dict[str, Any]:
+    def _describe(self, k: KernelState, who: str) -> dict[str, Any]:
         k.require_square(who)
         return super()._describe(k, who)
 
-    def _rule(self, k: Flow) -> Flow:
+    def _rule(self, k: KernelState) -> KernelState:
         k = super()._rule(k)
         if k.diagonal_spatial:
             return k
         return k.map(lambda m: jnp.where(at_equal_positions(m, len(k.spatial)), m, 0))
 
-    def _lower(self, k: Flow) -> ops.Op | str:
+    def _lower(self, k: KernelState) -> ops.Op | str:
         return "has no fused form"

@@ -13,12 +13,12 @@ from jax import Array
 
 from ntkbatch._core import covariance, symbolic
 from ntkbatch._core.kernel import Kernel
-from ntkbatch._layers import inputs, keywords, masks
-from ntkbatch._layers.base import Layer, Options
-from ntkbatch._layers.flow import PERHAPS, Flow
-from ntkbatch._layers.held import Held
-from ntkbatch._layers.kernel_fn import KernelFn
-from ntkbatch._layers.needs import ALL_PAIRS, Bool, Diagonal, Needs
+from ntkbatch._network import inputs, keywords, masks
+from ntkbatch._network.kernel_fn import KernelFn
+from ntkbatch._network.layer import Layer, Options
+from ntkbatch._network.requirements import ALL_PAIRS, Bool, Diagonal, Requirements
+from ntkbatch._network.state import PERHAPS, KernelState
+from ntkbatch._network.static_function import StaticFunction
 
 Function = Callable[..., Any]
 
@@ -33,11 +33,13 @@ class Custom(Layer):
 
     functions: tuple[Function, ...]
     name: str
-    built: Held
+    built: StaticFunction
     """Keeps a layer that is built anew from sharing programs with an older one."""
 
     def __init__(self, init_fn: Any, apply_fn: Any, kernel_fn: Any, name: str = "Layer") -> None:
-        self._set(functions=(init_fn, apply_fn, kernel_fn), name=name, built=Held(kernel_fn))
+        self._set(
+            functions=(init_fn, apply_fn, kernel_fn), name=name, built=StaticFunction(kernel_fn)
+        )
 
     @property
     def _name(self) -> str:
@@ -52,8 +54,8 @@ class Custom(Layer):
             raise NotImplementedError(f"{self._at(place)} has None for its {name}. Give it one.")
         return self.functions[index]
 
-    def _needs(self) -> Needs:
-        return _needs_from(self.functions[2])._replace(opaque=True, foreign=True)
+    def _requirements(self) -> Requirements:
+        return _requirements_from(self.functions[2])._replace(opaque=True, foreign=True)
 
     def _init(self, rng: Array, shape: Any, place: str) -> tuple[Any, Any]:
         return self._function(0, place)(rng, shape)
@@ -61,12 +63,12 @@ class Custom(Layer):
     def _apply(self, params: Any, inputs: Any, options: Options, place: str) -> Any:
         return _call(self._function(1, place), (params, inputs), options)
 
-    def _kernel(self, flows: Any, place: str) -> Any:
-        who, given = self._at(place), inputs.leaves(flows)
+    def _kernel(self, states: Any, place: str) -> Any:
+        who, given = self._at(place), inputs.leaves(states)
         context = given[0].context
         for k in given:
             self._check_layout(k, who)
-        kernels = jax.tree.map(lambda k: Kernel(**k.pinned().asdict()), flows)
+        kernels = jax.tree.map(lambda k: Kernel(**k.pinned().asdict()), states)
         outputs = inputs.adopted(_call(self._function(2, place), (kernels,), context.keywords))
         found, structure = jax.tree.flatten(outputs, is_leaf=inputs.is_kernel)
         if not found or not all(map(inputs.is_kernel, found)):
@@ -76,16 +78,16 @@ class Custom(Layer):
             )
         has_params = True
         for name in ("shape1", "shape2"):
-            shapes, has_params = self._finite_shapes(flows, name, given[0].nngp.dtype)
+            shapes, has_params = self._finite_shapes(states, name, given[0].nngp.dtype)
             if len(shapes) == len(found):
                 found = [k.replace(**{name: s}) for k, s in zip(found, shapes, strict=True)]
         inherited = frozenset().union(*(k.weights for k in given))
         # Its params may be fresh weights, or only scale a Gaussian that it passes on.
         passed = (k.weights for k in given if k.is_gaussian)
         own = frozenset([who]).union(PERHAPS + w.removeprefix(PERHAPS) for ws in passed for w in ws)
-        diagonal = self._needs().diagonal
+        diagonal = self._requirements().diagonal
 
-        def flow(k: Kernel) -> Flow:
+        def state(k: Kernel) -> KernelState:
             dry = inputs.describe_kernel(k, source=f"The Kernel that {who} returned")
             return inputs.from_kernel(dry, k, given[0].nngp.dtype, True).replace(
                 origin=who,
@@ -96,15 +98,15 @@ class Custom(Layer):
                 context=context,
             )
 
-        return jax.tree.unflatten(structure, list(map(flow, found)))
+        return jax.tree.unflatten(structure, list(map(state, found)))
 
-    def _finite_shapes(self, flows: Any, name: str, dtype: Any) -> tuple[list[Any], bool]:
+    def _finite_shapes(self, states: Any, name: str, dtype: Any) -> tuple[list[Any], bool]:
         """The shapes of the finite layer's outputs, if it has any, and whether it has params."""
         shapes: list[Any] = []
         has_params = True
-        given = jax.tree.map(lambda k: getattr(k, name), flows)
-        x = jax.tree.map(lambda k: jax.ShapeDtypeStruct(getattr(k, name), dtype), flows)
-        options = inputs.leaves(flows)[0].context.keywords
+        given = jax.tree.map(lambda k: getattr(k, name), states)
+        x = jax.tree.map(lambda k: jax.ShapeDtypeStruct(getattr(k, name), dtype), states)
+        options = inputs.leaves(states)[0].context.keywords
 
         def finite(rng: Array, x: Any) -> None:
             nonlocal shapes, has_params
@@ -148,16 +150,16 @@ def _accepted(function: Function, options: Options) -> Options:
     return {name: value for name, value in options.items() if name in parameters}
 
 
-def _needs_from(kernel_fn: Any) -> Needs:
+def _requirements_from(kernel_fn: Any) -> Requirements:
     # `jax.jit` and the like hide a function's requirements, but say what they wrap.
     kernel_fn = inspect.unwrap(kernel_fn, stop=lambda f: hasattr(f, "input_req"))
     if isinstance(kernel_fn, KernelFn):
-        return kernel_fn.layer._needs()
+        return kernel_fn.layer._requirements()
     given: Mapping[str, Any] = getattr(kernel_fn, "input_req", {})
     diagonal = given.get("diagonal_spatial")
     if isinstance(diagonal, bool):
         diagonal = Diagonal(Bool.YES, Bool.YES) if diagonal else ALL_PAIRS
-    return Needs(
+    return Requirements(
         given.get("batch_axis"),
         given.get("channel_axis"),
         Diagonal() if diagonal is None else diagonal,
@@ -201,7 +203,7 @@ def requires(**static_reqs: Any) -> Callable[[Function], Function]:
     def decorate(kernel_fn: Function) -> Function:
         def checked(k: Any, **kwargs: Any) -> Any:
             if inputs.is_kernel(k):
-                _check(getattr(kernel_fn, "__name__", "kernel_fn"), _needs_from(checked), k)
+                _check(getattr(kernel_fn, "__name__", "kernel_fn"), _requirements_from(checked), k)
             return kernel_fn(k, **_accepted(kernel_fn, kwargs))
 
         _named_after(kernel_fn, checked)
@@ -211,7 +213,7 @@ def requires(**static_reqs: Any) -> Callable[[Function], Function]:
     return decorate
 
 
-def _check(name: str, needs: Needs, k: Kernel) -> None:
+def _check(name: str, needs: Requirements, k: Kernel) -> None:
     wanted: dict[str, Any] = {
         axis: getattr(needs, axis) % len(k.shape1)
         for axis in ("batch_axis", "channel_axis")

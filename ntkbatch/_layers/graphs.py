@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ntkbatch._core import covariance
-from ntkbatch._layers import arguments, inputs
-from ntkbatch._layers.base import Axial, Options
-from ntkbatch._layers.flow import Flow, Shape
-from ntkbatch._layers.held import Held
-from ntkbatch._layers.needs import ALL_PAIRS, Needs
+from ntkbatch._core import arguments, covariance
+from ntkbatch._network import inputs
+from ntkbatch._network.layer import Axial, Options
+from ntkbatch._network.requirements import ALL_PAIRS, Requirements
+from ntkbatch._network.state import KernelState, Shape
+from ntkbatch._network.static_function import StaticFunction
 
 
 class AggregateImplementation(enum.Enum):
@@ -65,14 +65,14 @@ class Aggregate(Axial):
             aggregate_axis=None if axes is None else arguments.integers("aggregate_axis", axes),
             to_dense=_as_given
             if to_dense in (None, _as_given) or name == "SPARSE"
-            else Held(to_dense),
+            else StaticFunction(to_dense),
             implementation=name,
         )
         self._set_axes(batch_axis, channel_axis)
 
-    def _needs(self) -> Needs:
+    def _requirements(self) -> Requirements:
         opaque = self.to_dense is not _as_given
-        return Needs(self.batch_axis, self.channel_axis, ALL_PAIRS, opaque=opaque)
+        return Requirements(self.batch_axis, self.channel_axis, ALL_PAIRS, opaque=opaque)
 
     def _node_axes(self, ndim: int, who: str) -> list[int]:
         spatial = self._spatial_axes(ndim)
@@ -136,12 +136,12 @@ class Aggregate(Axial):
         graphs = self._graphs(options["pattern"], x.shape, x.dtype, who)
         return self._send(x, graphs, self.batch_axis, self._node_axes(x.ndim, who))
 
-    def _describe(self, k: Flow, who: str) -> dict[str, Any]:
+    def _describe(self, k: KernelState, who: str) -> dict[str, Any]:
         if _pair(k, who) and k.batch_axis:
             k.context.obstacle = f"the pattern and the input of {who} count examples on other axes"
         return {}
 
-    def _rule(self, k: Flow) -> Flow:
+    def _rule(self, k: KernelState) -> KernelState:
         pair = _pair(k, k.who)
         if not pair:
             return k
@@ -162,7 +162,7 @@ def _along_edges(values: Array, edges: Array) -> Array:
     return jnp.zeros_like(values).at[edges[:, 1]].add(sent, mode="drop")
 
 
-def _pair(k: Flow, who: str) -> tuple[Any, ...]:
+def _pair(k: KernelState, who: str) -> tuple[Any, ...]:
     """The patterns for x1 and x2, or nothing."""
     pattern = k.context.keywords.get("pattern")
     if pattern is None:

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ntkbatch._core import covariance, ops
-from ntkbatch._layers import arguments
-from ntkbatch._layers.arguments import Constant
-from ntkbatch._layers.base import Axial, Options
-from ntkbatch._layers.flow import Flow, Shape
-from ntkbatch._layers.needs import ALL_PAIRS, Diagonal, Needs
+from ntkbatch._core import arguments, covariance
+from ntkbatch._core.arguments import Constant
+from ntkbatch._network.layer import Axial, Options
+from ntkbatch._network.requirements import ALL_PAIRS, Diagonal, Requirements
+from ntkbatch._network.state import KernelState, Shape
+from ntkbatch._program import ops
 
 
 class DotGeneral(Axial):
@@ -76,12 +76,12 @@ class DotGeneral(Axial):
         on_left, other = self.lhs is None, len(self._constant.shape)
         return covariance.Product.of(self.dimension_numbers, on_left, ndim, other)
 
-    def _needs(self) -> Needs:
+    def _requirements(self) -> Requirements:
         summed = set(self.dimension_numbers[0][self.lhs is not None] if self._constant else ())
         # A negative batch axis may be any of them.
         batch = self.batch_axis in summed or (self.batch_axis < 0 and bool(summed))
         diagonal = ALL_PAIRS if summed - {self.batch_axis} else Diagonal()
-        return Needs(self.batch_axis, self.channel_axis, diagonal, False, full_batch=batch)
+        return Requirements(self.batch_axis, self.channel_axis, diagonal, False, full_batch=batch)
 
     def _shape(self, shape: Shape, who: str) -> Shape:
         if self._constant is None:
@@ -118,7 +118,7 @@ class DotGeneral(Axial):
         reach = jnp.asarray(self._constant.value != 0, jnp.float32)
         return self._dot((~mask).astype(jnp.float32), reach) == 0
 
-    def _describe(self, k: Flow, who: str) -> dict[str, Any]:
+    def _describe(self, k: KernelState, who: str) -> dict[str, Any]:
         if self._constant is None:
             return {}
         product, other = self._product(len(k.shape1)), self._constant.shape
@@ -127,7 +127,7 @@ class DotGeneral(Axial):
             k.context.obstacle = f"{who} has a constant for each example"
         return layout | ({"origin": who} if layout["batch_axis"] is None else {})
 
-    def _rule(self, k: Flow) -> Flow:
+    def _rule(self, k: KernelState) -> KernelState:
         if self._constant is None:
             return k
         product, other = self._product(len(k.shape1)), jnp.asarray(self._constant.value)
@@ -138,7 +138,7 @@ class DotGeneral(Axial):
             return result.replace(same=k.same & jnp.eye(k.same.shape[0], dtype=bool))
         return result
 
-    def _lower(self, k: Flow) -> ops.Program | str:
+    def _lower(self, k: KernelState) -> ops.Program | str:
         if self._constant is None:
             return ()
         if self._constant.shape:
@@ -180,10 +180,12 @@ class Index(Axial):
     def idx(self) -> tuple[Any, ...]:
         return tuple(map(_thawed, self.entries))
 
-    def _needs(self) -> Needs:
+    def _requirements(self) -> Requirements:
         # A list may name one position twice, which correlates two positions of the output.
         lists = any(isinstance(entry, np.ndarray) for entry in self.idx)
-        return Needs(self.batch_axis, self.channel_axis, Diagonal() if lists else None, False)
+        return Requirements(
+            self.batch_axis, self.channel_axis, Diagonal() if lists else None, False
+        )
 
     def _shape(self, shape: Shape, who: str) -> Shape:
         entries = covariance.spelled_out(self.idx, len(shape), who)
@@ -213,17 +215,17 @@ class Index(Axial):
             mask = jnp.broadcast_to(mask, shape)
         return mask[self.idx]
 
-    def _examples(self, k: Flow, who: str) -> tuple[list[Any], Any]:
+    def _examples(self, k: KernelState, who: str) -> tuple[list[Any], Any]:
         entries = covariance.spelled_out(self.idx, len(k.shape1), who)
         return entries, [entry for entry in entries if entry is not None][k.batch_axis]
 
-    def _describe(self, k: Flow, who: str) -> dict[str, Any]:
+    def _describe(self, k: KernelState, who: str) -> dict[str, Any]:
         entries, examples = self._examples(k, who)
         if not covariance.is_whole(examples):
             k.context.obstacle = f"{who} indexes the batch axis"
         return covariance.index_layout(k, entries, who)
 
-    def _rule(self, k: Flow) -> Flow:
+    def _rule(self, k: KernelState) -> KernelState:
         entries, examples = self._examples(k, k.who)
         return k.replace(**covariance.indexed(k, entries), same=k.same[examples][:, examples])
 
@@ -297,10 +299,10 @@ class ImageResize(Axial):
     def _resized_axes(self) -> list[int]:
         return [axis for axis, size in enumerate(self.shape) if size != -1]
 
-    def _needs(self) -> Needs:
+    def _requirements(self) -> Requirements:
         ndim, resized = len(self.shape), self._resized_axes()
         spatial = set(resized) & set(self._spatial_axes(ndim))
-        return Needs(
+        return Requirements(
             self.batch_axis,
             self.channel_axis,
             ALL_PAIRS if spatial else Diagonal(),
@@ -332,7 +334,7 @@ class ImageResize(Axial):
                 visible = _along(reach.astype(dtype), visible.astype(dtype), axis) > 0
         return ~visible
 
-    def _describe(self, k: Flow, who: str) -> dict[str, Any]:
+    def _describe(self, k: KernelState, who: str) -> dict[str, Any]:
         if self.shape[k.channel_axis] != -1:
             raise ValueError(
                 f"{who} resizes the channel axis, which is infinite in a kernel. Set "
@@ -342,7 +344,7 @@ class ImageResize(Axial):
             k.context.obstacle = f"{who} resizes the batch axis"
         return {}
 
-    def _rule(self, k: Flow) -> Flow:
+    def _rule(self, k: KernelState) -> KernelState:
         for axis in self._resized_axes():
 
             def resize(matrix: Array, own: int, size: int = self.shape[axis]) -> Array:

@@ -11,13 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ntkbatch._core import covariance, ops
+from ntkbatch._core import arguments, covariance
 from ntkbatch._core.kernel import MATRICES
-from ntkbatch._layers import arguments, masks
-from ntkbatch._layers.base import Layer, Options
 from ntkbatch._layers.combinators import is_several
-from ntkbatch._layers.flow import PERHAPS, RAW, UNEVEN, Flow, Shape
-from ntkbatch._layers.needs import Needs
+from ntkbatch._network import masks
+from ntkbatch._network.layer import Layer, Options
+from ntkbatch._network.requirements import Requirements
+from ntkbatch._network.state import PERHAPS, RAW, UNEVEN, KernelState, Shape
+from ntkbatch._program import ops
 
 
 class FanIn(Layer):
@@ -35,18 +36,18 @@ class FanIn(Layer):
         blank: Any = np.zeros((1,) * len(shapes[0]), bool)
         return functools.reduce(jnp.logical_and, [blank if m is None else m for m in given])
 
-    def _describe(self, flows: Sequence[Flow], who: str) -> dict[str, Any]:
+    def _describe(self, states: Sequence[KernelState], who: str) -> dict[str, Any]:
         """The static fields that change. Raises if the inputs don't suit."""
         raise NotImplementedError
 
-    def _rule(self, flows: Sequence[Flow]) -> dict[str, Any]:
+    def _rule(self, states: Sequence[KernelState]) -> dict[str, Any]:
         raise NotImplementedError
 
-    def _lower(self, flows: Sequence[Flow], who: str) -> ops.Program | str:
+    def _lower(self, states: Sequence[KernelState], who: str) -> ops.Program | str:
         return f"{who} has no fused form"
 
-    def _needs(self) -> Needs:
-        return Needs(diagonal=None)
+    def _requirements(self) -> Requirements:
+        return Requirements(diagonal=None)
 
     def _init(self, rng: Array, shape: Any, place: str) -> tuple[Any, Any]:
         self._check_flat(shape, place)
@@ -57,14 +58,14 @@ class FanIn(Layer):
         self._check_flat(xs, place)
         return masks.join(self._forward(xs), self._mask(given, [x.shape for x in xs]))
 
-    def _kernel(self, flows: Any, place: str) -> Any:
-        self._check_flat(flows, place)
-        who, first = self._at(place), flows[0]
-        if len(flows) == 1:
+    def _kernel(self, states: Any, place: str) -> Any:
+        self._check_flat(states, place)
+        who, first = self._at(place), states[0]
+        if len(states) == 1:
             return first
 
         def each(name: str) -> list[Any]:
-            return [getattr(k, name) for k in flows]
+            return [getattr(k, name) for k in states]
 
         static: dict[str, Any] = {
             name: self._shape(each(name), who, name) for name in ("shape1", "shape2")
@@ -73,18 +74,18 @@ class FanIn(Layer):
             _check_equal(name, each(name), who)
         if first.batch_axis is None:
             raise ValueError(f"{who} follows {first.origin}, which must be the last layer.")
-        _check_equal("x2=None", [k.cov2 is None for k in flows], who)
+        _check_equal("x2=None", [k.cov2 is None for k in states], who)
         if first.spatial:
             _check_equal("diagonal_spatial", each("diagonal_spatial"), who)
         static["weights"] = frozenset().union(*each("weights"))
         static["centred"] = False
         static["uncorrelated"] = all(each("uncorrelated"))
-        static |= self._describe(flows, who)
+        static |= self._describe(states, who)
         if first.is_dry:
-            return first.replace(**static, program=self._lower(flows, who))
+            return first.replace(**static, program=self._lower(states, who))
         hidden = {f"mask{i}": self._mask(each(f"mask{i}"), each(f"shape{i}")) for i in (1, 2)}
         equal = functools.reduce(operator.and_, each("x1_is_x2"))
-        return first.replace(**static, **hidden, **self._rule(flows), x1_is_x2=equal)
+        return first.replace(**static, **hidden, **self._rule(states), x1_is_x2=equal)
 
     def _check_flat(self, inputs: Any, place: str) -> None:
         if not is_several(inputs) or any(map(is_several, inputs)):
@@ -109,27 +110,27 @@ class FanInSum(FanIn):
     def _forward(self, xs: Sequence[Array]) -> Array:
         return functools.reduce(operator.add, xs)
 
-    def _describe(self, flows: Sequence[Flow], who: str) -> dict[str, Any]:
-        shifted = [i for i, k in enumerate(flows) if not k.has_mean_zero]
+    def _describe(self, states: Sequence[KernelState], who: str) -> dict[str, Any]:
+        shifted = [i for i, k in enumerate(states) if not k.has_mean_zero]
         if len(shifted) > 1:
             a, b = shifted[:2]
             raise NotImplementedError(
                 f"{who} needs all its inputs but one to have mean zero, but input {a} follows "
-                f"{flows[a].origin} and input {b} follows {flows[b].origin}. End one of those "
+                f"{states[a].origin} and input {b} follows {states[b].origin}. End one of those "
                 "branches with a Dense or Conv."
             )
-        _check_independent(flows, who)
-        others = shifted or [i for i, k in enumerate(flows) if not k.is_gaussian]
+        _check_independent(states, who)
+        others = shifted or [i for i, k in enumerate(states) if not k.is_gaussian]
         if not others:
             return {}
         origin = f"{who}, whose input {others[0]} is not Gaussian"
         return {"is_gaussian": False, "centred": not shifted, "origin": origin}
 
-    def _rule(self, flows: Sequence[Flow]) -> dict[str, Any]:
-        return _folded(flows, operator.add)
+    def _rule(self, states: Sequence[KernelState]) -> dict[str, Any]:
+        return _folded(states, operator.add)
 
-    def _lower(self, flows: Sequence[Flow], who: str) -> ops.Program | str:
-        return _sum_of([k.program for k in flows], [()] * len(flows))
+    def _lower(self, states: Sequence[KernelState], who: str) -> ops.Program | str:
+        return _sum_of([k.program for k in states], [()] * len(states))
 
 
 class FanInProd(FanIn):
@@ -141,25 +142,25 @@ class FanInProd(FanIn):
     def _forward(self, xs: Sequence[Array]) -> Array:
         return functools.reduce(operator.mul, xs)
 
-    def _describe(self, flows: Sequence[Flow], who: str) -> dict[str, Any]:
+    def _describe(self, states: Sequence[KernelState], who: str) -> dict[str, Any]:
         # A mean over channels of a product is the product of the means only if all factors but
         # one are alike in every channel.
-        uneven = [i for i, k in enumerate(flows) if k.weights & {RAW, UNEVEN}]
+        uneven = [i for i, k in enumerate(states) if k.weights & {RAW, UNEVEN}]
         if len(uneven) > 1:
             a, b = uneven[:2]
             raise NotImplementedError(
-                f"{who} cannot multiply input {a}, which follows {flows[a].origin}, by input {b}, "
-                f"which follows {flows[b].origin}: the channels of both differ in variance. End "
+                f"{who} cannot multiply input {a}, which follows {states[a].origin}, by input {b}, "
+                f"which follows {states[b].origin}: the channels of both differ in variance. End "
                 "one of those branches with a Dense or Conv."
             )
-        _check_independent(flows, who)
+        _check_independent(states, who)
         return {"is_gaussian": False, "origin": who}
 
-    def _rule(self, flows: Sequence[Flow]) -> dict[str, Any]:
-        product = _folded(flows, operator.mul)
+    def _rule(self, states: Sequence[KernelState]) -> dict[str, Any]:
+        product = _folded(states, operator.mul)
         if product["ntk"] is not None:
-            nngp, ntk = flows[0].nngp, flows[0].ntk
-            for k in flows[1:]:
+            nngp, ntk = states[0].nngp, states[0].ntk
+            for k in states[1:]:
                 nngp, ntk = nngp * k.nngp, ntk * k.nngp + nngp * k.ntk
             product["ntk"] = ntk
         return product
@@ -205,52 +206,54 @@ class FanInConcat(FanIn):
     def _thin(self, shape: Shape) -> Shape:
         return tuple(1 if axis == self.axis % len(shape) else n for axis, n in enumerate(shape))
 
-    def _axis_of(self, k: Flow) -> int:
+    def _axis_of(self, k: KernelState) -> int:
         return self.axis % len(k.shape1)
 
-    def _shares(self, flows: Sequence[Flow]) -> list[float]:
-        widths = [k.shape1[self.axis] for k in flows]
+    def _shares(self, states: Sequence[KernelState]) -> list[float]:
+        widths = [k.shape1[self.axis] for k in states]
         return [width / sum(widths) for width in widths]
 
-    def _describe(self, flows: Sequence[Flow], who: str) -> dict[str, Any]:
-        first = flows[0]
+    def _describe(self, states: Sequence[KernelState], who: str) -> dict[str, Any]:
+        first = states[0]
         if self._axis_of(first) == first.channel_axis:
-            weights = frozenset([UNEVEN]).union(*(k.weights for k in flows))
+            weights = frozenset([UNEVEN]).union(*(k.weights for k in states))
             return {"is_gaussian": False, "origin": who, "weights": weights}
-        for i, k in enumerate(flows):
+        for i, k in enumerate(states):
             if not k.is_gaussian:
                 raise NotImplementedError(
                     f"{who} needs Gaussian inputs on any axis but the channels, but input {i} "
                     f"follows {k.origin}. End that branch with a Dense or Conv."
                 )
-        _check_independent(flows, who)
+        _check_independent(states, who)
         if self._axis_of(first) == first.batch_axis:
             first.context.obstacle = f"{who} joins along the batch axis"
         return {}
 
-    def _rule(self, flows: Sequence[Flow]) -> dict[str, Any]:
-        first, axis = flows[0], self._axis_of(flows[0])
+    def _rule(self, states: Sequence[KernelState]) -> dict[str, Any]:
+        first, axis = states[0], self._axis_of(states[0])
         if axis == first.channel_axis:
-            shares = self._shares(flows)
-            scaled = [k * share**0.5 for k, share in zip(flows, shares, strict=True)]
+            shares = self._shares(states)
+            scaled = [k * share**0.5 for k, share in zip(states, shares, strict=True)]
             return _folded(scaled, operator.add)
-        if any(k.ntk is None for k in flows):
-            flows = [k.replace(ntk=None) for k in flows]
+        if any(k.ntk is None for k in states):
+            states = [k.replace(ntk=None) for k in states]
         else:
-            flows = [k.replace(ntk=jnp.broadcast_to(k.ntk, k.nngp.shape)) for k in flows]
+            states = [k.replace(ntk=jnp.broadcast_to(k.ntk, k.nngp.shape)) for k in states]
         joined: dict[str, Any] = dict.fromkeys(MATRICES)
-        for parts in zip(*map(covariance.matrices, flows), strict=True):
+        for parts in zip(*map(covariance.matrices, states), strict=True):
             blocks = [m.value for m in parts]
             joined[parts[0].name] = _block_diagonal(blocks, *parts[0].where[axis])
-        same = [k.same for k in flows]
+        same = [k.same for k in states]
         if axis == first.batch_axis:
             return joined | {"same": _block_diagonal(same, 0, 1)}
         return joined | {"same": functools.reduce(operator.and_, same)}
 
-    def _lower(self, flows: Sequence[Flow], who: str) -> ops.Program | str:
-        if self._axis_of(flows[0]) != flows[0].channel_axis:
+    def _lower(self, states: Sequence[KernelState], who: str) -> ops.Program | str:
+        if self._axis_of(states[0]) != states[0].channel_axis:
             return f"{who} has a fused form only along the channels"
-        return _sum_of([k.program for k in flows], [(ops.scaling(s),) for s in self._shares(flows)])
+        return _sum_of(
+            [k.program for k in states], [(ops.scaling(s),) for s in self._shares(states)]
+        )
 
 
 def _block_diagonal(blocks: Sequence[Array], rows: int, columns: int) -> Array:
@@ -266,17 +269,17 @@ def _block_diagonal(blocks: Sequence[Array], rows: int, columns: int) -> Array:
     return jnp.concatenate(padded, rows)
 
 
-def _folded(flows: Sequence[Flow], join: Callable[[Any, Any], Any]) -> dict[str, Any]:
+def _folded(states: Sequence[KernelState], join: Callable[[Any, Any], Any]) -> dict[str, Any]:
     def fold(join: Any, name: str) -> Any:
-        values = [getattr(k, name) for k in flows]
+        values = [getattr(k, name) for k in states]
         return None if any(v is None for v in values) else functools.reduce(join, values)
 
     return {name: fold(join, name) for name in MATRICES} | {"same": fold(operator.and_, "same")}
 
 
-def _check_independent(flows: Sequence[Flow], who: str) -> None:
+def _check_independent(states: Sequence[KernelState], who: str) -> None:
     seen: frozenset[str] = frozenset()
-    for i, k in enumerate(flows):
+    for i, k in enumerate(states):
         if shared := {w for w in seen & k.weights if not w.startswith(PERHAPS)}:
             raise NotImplementedError(
                 f"{who} needs uncorrelated inputs, but input {i} and an earlier one both come "

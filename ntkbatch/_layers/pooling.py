@@ -7,11 +7,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from ntkbatch._core import covariance, ops
-from ntkbatch._layers import arguments, masks, windows
-from ntkbatch._layers.base import Axial, Options, Unary
-from ntkbatch._layers.flow import UNEVEN, Flow, Shape, spatial_diagonal
-from ntkbatch._layers.needs import Bool, Diagonal, Needs
+from ntkbatch._core import arguments, covariance
+from ntkbatch._network import masks, windows
+from ntkbatch._network.layer import Axial, Options, Unary
+from ntkbatch._network.requirements import Bool, Diagonal, Requirements
+from ntkbatch._network.state import UNEVEN, KernelState, Shape, spatial_diagonal
+from ntkbatch._program import ops
 
 
 class Pool(Axial):
@@ -34,10 +35,10 @@ class WindowPool(Pool):
         strides = self.strides or (1,) * len(self.window_shape)
         return ops.Window(self.window_shape, strides, self.padding)
 
-    def _needs(self) -> Needs:
+    def _requirements(self) -> Requirements:
         # A window that wraps around may meet one position twice.
         reads = Bool.NO if self.padding == "CIRCULAR" else Bool.MAYBE
-        return Needs(self.batch_axis, self.channel_axis, Diagonal(reads, Bool.NO))
+        return Requirements(self.batch_axis, self.channel_axis, Diagonal(reads, Bool.NO))
 
     def _shape(self, shape: Shape, who: str) -> Shape:
         axes = self._spatial_axes(len(shape))
@@ -62,7 +63,7 @@ class WindowPool(Pool):
     def _mask(self, mask: Array, shape: Shape) -> Array:
         return windows.centres(mask, self._window(), self._spatial_axes(mask.ndim))
 
-    def _rule(self, k: Flow) -> Flow:
+    def _rule(self, k: KernelState) -> KernelState:
         group = 1 if k.diagonal_spatial else 2
         count = group * len(k.spatial)
 
@@ -73,7 +74,7 @@ class WindowPool(Pool):
 
         return k.map(pool)
 
-    def _lower(self, k: Flow) -> ops.Program:
+    def _lower(self, k: KernelState) -> ops.Program:
         mean = ops.AvgPool(self._window(), self.normalize_edges and self.padding == "SAME")
         taps = float(math.prod(self.window_shape))
         return (mean,) if self._averages else (mean, ops.scaling(taps**2))
@@ -128,9 +129,9 @@ class GlobalPool(Pool):
     def __init__(self, batch_axis: int = 0, channel_axis: int = -1) -> None:
         self._set_axes(batch_axis, channel_axis)
 
-    def _needs(self) -> Needs:
+    def _requirements(self) -> Requirements:
         diagonal = Diagonal(Bool.MAYBE, Bool.YES)
-        return Needs(self.batch_axis, self.channel_axis, diagonal, keeps_axes=False)
+        return Requirements(self.batch_axis, self.channel_axis, diagonal, keeps_axes=False)
 
     def _shape(self, shape: Shape, who: str) -> Shape:
         spatial = self._spatial_axes(len(shape))
@@ -143,11 +144,11 @@ class GlobalPool(Pool):
     def _mask(self, mask: Array, shape: Shape) -> Array:
         return mask.all(self._spatial_axes(mask.ndim))
 
-    def _describe(self, k: Flow, who: str) -> dict[str, Any]:
+    def _describe(self, k: KernelState, who: str) -> dict[str, Any]:
         batch_axis = int(k.batch_axis > k.channel_axis)
         return {"batch_axis": batch_axis, "channel_axis": 1 - batch_axis, "diagonal_spatial": False}
 
-    def _rule(self, k: Flow) -> Flow:
+    def _rule(self, k: KernelState) -> KernelState:
         axes = covariance.spatial_axes(k)
         count = len(axes) * (1 if k.diagonal_spatial else 2)
         hidden = k.mask1, k.mask1 if k.mask2 is None else k.mask2
@@ -171,7 +172,7 @@ class GlobalAvgPool(GlobalPool):
 
     _averages = True
 
-    def _lower(self, k: Flow) -> ops.Op:
+    def _lower(self, k: KernelState) -> ops.Op:
         return ops.GlobalAvgPool()
 
 
@@ -180,7 +181,7 @@ class GlobalSumPool(GlobalPool):
 
     _averages = False
 
-    def _lower(self, k: Flow) -> ops.Program:
+    def _lower(self, k: KernelState) -> ops.Program:
         return ops.GlobalAvgPool(), ops.scaling(float(math.prod(k.spatial) ** 2))
 
 
@@ -203,8 +204,8 @@ class Flatten(Unary):
             raise ValueError(f"`batch_axis_out` must be 0 or 1, but is {out}.")
         self._set(batch_axis=arguments.integer("batch_axis", batch_axis), batch_axis_out=out % 2)
 
-    def _needs(self) -> Needs:
-        return Needs(self.batch_axis, None, Diagonal(Bool.YES, Bool.YES), keeps_axes=False)
+    def _requirements(self) -> Requirements:
+        return Requirements(self.batch_axis, None, Diagonal(Bool.YES, Bool.YES), keeps_axes=False)
 
     def _shape(self, shape: Shape, who: str) -> Shape:
         others = list(shape)
@@ -219,7 +220,7 @@ class Flatten(Unary):
     def _mask(self, mask: Array, shape: Shape) -> Array:
         return self._forward((), jnp.broadcast_to(mask, shape))
 
-    def _describe(self, k: Flow, who: str) -> dict[str, Any]:
+    def _describe(self, k: KernelState, who: str) -> dict[str, Any]:
         k.require_square(who)
         return {
             "weights": k.weights | {UNEVEN} if k.spatial else k.weights,
@@ -230,13 +231,13 @@ class Flatten(Unary):
             "origin": who,
         }
 
-    def _rule(self, k: Flow) -> Flow:
+    def _rule(self, k: KernelState) -> KernelState:
         count = len(k.spatial)
         if not k.diagonal_spatial:
             k = k.map(lambda matrix: spatial_diagonal(matrix, count))
         return k.map(lambda matrix: _mean_of_last(matrix, count))
 
-    def _lower(self, k: Flow) -> ops.Op:
+    def _lower(self, k: KernelState) -> ops.Op:
         return ops.Flatten()
 
 

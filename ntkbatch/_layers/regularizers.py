@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ntkbatch._core import covariance, ops, symbolic
+from ntkbatch._core import arguments, covariance, symbolic
+from ntkbatch._core.arguments import Scalar
 from ntkbatch._core.spelling import suggestion
-from ntkbatch._layers import arguments, inputs, masks
-from ntkbatch._layers.arguments import Scalar
-from ntkbatch._layers.base import Axial, Options, Unary
-from ntkbatch._layers.flow import Flow, at_equal_positions, spread
-from ntkbatch._layers.needs import Needs
+from ntkbatch._network import inputs, masks
+from ntkbatch._network.layer import Axial, Options, Unary
+from ntkbatch._network.requirements import Requirements
+from ntkbatch._network.state import KernelState, at_equal_positions, spread
+from ntkbatch._program import ops
 
 _MODES = ("train", "test")
 
@@ -46,8 +47,8 @@ class LayerNorm(Axial):
             raise ValueError(f"`eps` must not be negative, but is {eps}.")
         self._set_axes(batch_axis, channel_axis)
 
-    def _needs(self) -> Needs:
-        return Needs(self.batch_axis, self.channel_axis, None)
+    def _requirements(self) -> Requirements:
+        return Requirements(self.batch_axis, self.channel_axis, None)
 
     def _axes(self, ndim: int, who: str) -> list[int]:
         if not all(-ndim <= axis < ndim for axis in self.axis):
@@ -60,7 +61,7 @@ class LayerNorm(Axial):
         squares = centred**2 if mask is None else jnp.where(mask, 0, centred**2)
         return centred / jnp.sqrt(self.eps + masks.visible_mean(squares, mask, axes, keepdims=True))
 
-    def _describe(self, k: Flow, who: str) -> dict[str, Any]:
+    def _describe(self, k: KernelState, who: str) -> dict[str, Any]:
         axes = self._axes(len(k.shape1), who)
         if not k.has_mean_zero:
             raise NotImplementedError(
@@ -76,7 +77,7 @@ class LayerNorm(Axial):
             k.context.obstacle = f"{who} normalizes over the batch axis"
         return {}
 
-    def _rule(self, k: Flow) -> Flow:
+    def _rule(self, k: KernelState) -> KernelState:
         chosen = self._axes(len(k.shape1), k.who)
         own = [k.batch_axis, *covariance.spatial_axes(k)]
         axes = [i for i, axis in enumerate(own) if axis in chosen]
@@ -124,8 +125,8 @@ class Dropout(Unary):
                 f"{rate}."
             )
 
-    def _needs(self) -> Needs:
-        return Needs(diagonal=None)
+    def _requirements(self) -> Requirements:
+        return Requirements(diagonal=None)
 
     def _run(self, params: Any, x: Array, mask: Array | None, options: Options, who: str) -> Array:
         if self.mode == "test":
@@ -134,13 +135,13 @@ class Dropout(Unary):
             raise ValueError(f"{who} needs a random key. Call `apply_fn(params, x, rng=key)`.")
         return jnp.where(jax.random.bernoulli(options["rng"], self.rate, x.shape), x / self.rate, 0)
 
-    def _describe(self, k: Flow, who: str) -> dict[str, Any]:
+    def _describe(self, k: KernelState, who: str) -> dict[str, Any]:
         if self.mode == "test":
             return {}
         k.context.compares_sets = True
         return {"is_gaussian": False, "centred": k.has_mean_zero, "origin": who}
 
-    def _rule(self, k: Flow) -> Flow:
+    def _rule(self, k: KernelState) -> KernelState:
         if self.mode == "test":
             return k
         n1, n2 = k.nngp.shape[:2]
@@ -160,5 +161,5 @@ class Dropout(Unary):
         same = k.same & jnp.eye(n1, n2, dtype=bool) & (False if equal_sets is None else equal_sets)
         return k.replace(**changes, same=same)
 
-    def _lower(self, k: Flow) -> ops.Program | str:
+    def _lower(self, k: KernelState) -> ops.Program | str:
         return () if self.mode == "test" else "has no fused form"

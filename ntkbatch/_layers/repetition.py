@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ntkbatch._core import compat
+from ntkbatch._core import arguments, compat
 from ntkbatch._core.kernel import MATRICES
-from ntkbatch._layers import arguments, inputs, masks
-from ntkbatch._layers.base import Layer, Options
 from ntkbatch._layers.combinators import as_layer, chained_keys
-from ntkbatch._layers.flow import Flow
-from ntkbatch._layers.needs import Needs
+from ntkbatch._network import inputs, masks
+from ntkbatch._network.layer import Layer, Options
+from ntkbatch._network.requirements import Requirements
+from ntkbatch._network.state import KernelState
 
 _CARRIED = (*MATRICES, "x1_is_x2", "mask1", "mask2", "same")
 _STATIC = (
@@ -41,9 +41,11 @@ class repeat(Layer):
     def _inner(self, place: str) -> str:
         return f"{place}.repeat" if place else "repeat"
 
-    def _needs(self) -> Needs:
-        needs = self.layer._needs()
-        return needs if self.n == 1 else needs.then(needs) if self.n else Needs(diagonal=None)
+    def _requirements(self) -> Requirements:
+        needs = self.layer._requirements()
+        return (
+            needs if self.n == 1 else needs.then(needs) if self.n else Requirements(diagonal=None)
+        )
 
     def _init(self, rng: Array, shape: Any, place: str) -> tuple[Any, Any]:
         def params(key: Array) -> Any:
@@ -75,46 +77,46 @@ class repeat(Layer):
             x, each, count = step(x, first)[0], jax.tree.map(lambda a: a[1:], each), count - 1
         return x
 
-    def _kernel(self, flows: Any, place: str) -> Any:
+    def _kernel(self, states: Any, place: str) -> Any:
         inner, count = self._inner(place), self.n
         earlier = f", in an earlier pass of {self._at(place)}"
 
-        def aged(k: Flow) -> Flow:
+        def aged(k: KernelState) -> KernelState:
             """Each pass has weights of its own."""
             old = {w for w in k.weights if f" at {inner}" in w and not w.endswith(earlier)}
             return k.replace(weights=k.weights - old | {w + earlier for w in old})
 
-        def step(flows: Any) -> Any:
-            return self.layer._kernel(jax.tree.map(aged, flows), inner)
+        def step(states: Any) -> Any:
+            return self.layer._kernel(jax.tree.map(aged, states), inner)
 
         # Passes are taken one by one until one leaves everything but the values as it found it.
         while count:
-            if inputs.leaves(flows)[0].is_dry:
-                after = step(flows)
-                if _statics(after) == _statics(flows):
-                    return _repeated(flows, step(after) if count > 1 else after, after, count)
-                flows = after
-            elif (looped := self._loop(step, flows, count)) is not None:
+            if inputs.leaves(states)[0].is_dry:
+                after = step(states)
+                if _statics(after) == _statics(states):
+                    return _repeated(states, step(after) if count > 1 else after, after, count)
+                states = after
+            elif (looped := self._loop(step, states, count)) is not None:
                 return looped
             else:
-                flows = step(flows)
+                states = step(states)
             count -= 1
-        return flows
+        return states
 
-    def _loop(self, step: Any, flows: Any, count: int) -> Any:
+    def _loop(self, step: Any, states: Any, count: int) -> Any:
         """`step` applied `count` times, or None if its output is not of its input's kind."""
         traced = []  # The output's static fields. Its tracers must not outlive the trace.
 
         def body(carried: Any) -> Any:
-            after = step(_holding(flows, carried))
+            after = step(_holding(states, carried))
             traced.append(jax.tree.map(lambda k: k.replace(**dict.fromkeys(_CARRIED)), after))
             return _carried(after)
 
-        start = _carried(flows)
+        start = _carried(states)
         types = _types(jax.eval_shape(body, start))
-        if types != _types(start) or _statics(traced[0]) != _statics(flows):
+        if types != _types(start) or _statics(traced[0]) != _statics(states):
             return None
-        keywords = inputs.leaves(flows)[0].context.keywords
+        keywords = inputs.leaves(states)[0].context.keywords
         # Inside `shard_map`, a loop's carry must differ between devices wherever its inputs do.
         start = compat.vary_together(start, (self.layer, keywords))
         again = jax.checkpoint(
@@ -129,8 +131,8 @@ class repeat(Layer):
 
 
 def _repeated(before: Any, last: Any, first: Any, count: int) -> Any:
-    """The dry flows `last`, with the operations from `before` to `first` done `count` times."""
-    if not isinstance(last, Flow):
+    """The dry states `last`, with the operations from `before` to `first` done `count` times."""
+    if not isinstance(last, KernelState):
         return jax.tree.map(lambda k: k.replace(program="a repeat has several inputs"), last)
     if isinstance(first.program, str):
         return last
@@ -138,17 +140,17 @@ def _repeated(before: Any, last: Any, first: Any, count: int) -> Any:
     return last.replace(program=before.program + first.program[len(before.program) :] * count)
 
 
-def _carried(flows: Any) -> list[dict[str, Any]]:
-    return [{name: getattr(k, name) for name in _CARRIED} for k in inputs.leaves(flows)]
+def _carried(states: Any) -> list[dict[str, Any]]:
+    return [{name: getattr(k, name) for name in _CARRIED} for k in inputs.leaves(states)]
 
 
-def _holding(flows: Any, carried: list[dict[str, Any]]) -> Any:
+def _holding(states: Any, carried: list[dict[str, Any]]) -> Any:
     arrays = iter(carried)
-    return jax.tree.map(lambda k: k.replace(**next(arrays)), flows)
+    return jax.tree.map(lambda k: k.replace(**next(arrays)), states)
 
 
-def _statics(flows: Any) -> Any:
-    return jax.tree.map(lambda k: tuple(getattr(k, name) for name in _STATIC), flows)
+def _statics(states: Any) -> Any:
+    return jax.tree.map(lambda k: tuple(getattr(k, name) for name in _STATIC), states)
 
 
 def _types(tree: Any) -> Any:

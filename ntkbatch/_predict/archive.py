@@ -14,10 +14,10 @@ import numpy as np
 
 from ntkbatch._export import files
 from ntkbatch._predict import encoding, precision, reports
-from ntkbatch._predict.gradients import Stop
 from ntkbatch._predict.posterior import KERNEL_OF, Posterior, Solution, posterior
 from ntkbatch._predict.precision import Double
 from ntkbatch._predict.ridge import Ridge
+from ntkbatch._predict.solvers.conjugate_gradients import Stop
 from ntkbatch._predict.source import Source, batched_with
 
 FORMAT = 1

@@ -13,8 +13,8 @@ import numpy as np
 
 from ntkbatch import stax
 from ntkbatch._core import arrays
-from ntkbatch._layers.arguments import Constant
-from ntkbatch._layers.base import Layer
+from ntkbatch._core.arguments import Constant
+from ntkbatch._network.layer import Layer
 
 _ENUMS: dict[str, Any] = {"precision": jax.lax.Precision, "resize": jax.image.ResizeMethod}
 

@@ -15,17 +15,19 @@ import numpy as np
 from ntkbatch._core import arrays, compat
 from ntkbatch._core import get as getting
 from ntkbatch._core.spelling import suggestion
-from ntkbatch._engine.batch import BatchedKernel
-from ntkbatch._engine.memory import MemoryBudgetError
-from ntkbatch._predict import choice, cholesky, precision, reports, ridge
-from ntkbatch._predict.choice import CG, CHOLESKY, INPUT_SHARE, Choice, Problem
-from ntkbatch._predict.gradients import Stop
+from ntkbatch._engine.batch import tiler_of
+from ntkbatch._engine.tiler import Tiler
+from ntkbatch._predict import precision, reports, ridge, solver_choice
 from ntkbatch._predict.posterior import KERNEL_OF, Posterior, Solution, posterior
 from ntkbatch._predict.precision import Double
 from ntkbatch._predict.ridge import DEFAULT_DIAG_REG
+from ntkbatch._predict.solver_choice import CG, CHOLESKY, INPUT_SHARE, Choice, Problem
+from ntkbatch._predict.solvers import cholesky
+from ntkbatch._predict.solvers.conjugate_gradients import Stop
 from ntkbatch._predict.source import Source, batched_with, marked
 from ntkbatch._predict.system import System
 from ntkbatch._predict.training import Training
+from ntkbatch._runtime.memory import MemoryBudgetError
 
 logger = logging.getLogger("ntkbatch")
 _SOLVERS = {"auto": "auto", CHOLESKY: CHOLESKY, "direct": CHOLESKY, CG: CG}
@@ -79,7 +81,7 @@ def fit(
     """
     asked, stop = _checked_solver(solver), _checked_stop(tolerance, max_passes)
     batched = batched_with(kernel_fn, memory_limit, mesh, out, progress)
-    get = _checked_get(get, batched)
+    get = _checked_get(get, tiler_of(batched))
     source = Source(batched, x, keywords, "x")
     if get is None and source.is_stax:
         raise ValueError('A network has two kernels, so name one: get="ntk" or "nngp".')
@@ -94,10 +96,10 @@ def fit(
     source, held = _with_own_inputs(source)
 
     def attempt(problem: Problem) -> tuple[Source, Solution, str]:
-        chosen, wider = choice.choose(problem, asked), None
+        chosen, wider = solver_choice.choose(problem, asked), None
         if source.can_widen and not compat.is_tracing():
             with contextlib.suppress(MemoryBudgetError):
-                wider = choice.choose(problem._replace(itemsize=8), chosen.solver)
+                wider = solver_choice.choose(problem._replace(itemsize=8), chosen.solver)
         logger.info("Fitting with %r. %s", chosen.solver, chosen.reason)
         solution = _solved(source, KERNEL_OF[get], training, chosen, stop, repair=wider is None)
         if solution is not None or wider is None:
@@ -108,13 +110,13 @@ def fit(
         return wide, solution, f"{chosen.reason} float32 was not enough."
 
     problem = source.problem(training.y.shape[1], held)
-    used, solution, reason = choice.with_room_for_tiles(attempt, problem)
+    used, solution, reason = solver_choice.with_room_for_tiles(attempt, problem)
     shape = training.outputs.columns
     return posterior(used, training.regularizer, solution, get, shape, stop, reason)
 
 
-def _checked_get(get: Any, batched: BatchedKernel) -> Any:
-    bound = batched._keywords.get("get")
+def _checked_get(get: Any, batched: Tiler) -> Any:
+    bound = batched.keywords.get("get")
     get = bound if get is None else get
     get = getting.canonical(get, [name for name in KERNEL_OF if name])
     if isinstance(get, tuple):
@@ -124,7 +126,7 @@ def _checked_get(get: Any, batched: BatchedKernel) -> Any:
             f"`kernel_fn` has get={bound!r} bound to it, but `fit` has get={get!r}. Give `fit` "
             "the same one."
         )
-    if get is not None and not _takes_get(batched._function):
+    if get is not None and not _takes_get(batched.function):
         raise TypeError(
             f"`fit` would call `kernel_fn(x1, x2, {KERNEL_OF[get]!r})`, but its third argument is "
             "not a kernel's name. Use get=None, and give any further arguments by keyword."

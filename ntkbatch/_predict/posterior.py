@@ -9,19 +9,11 @@ import jax.numpy as jnp
 
 from ntkbatch._core import compat
 from ntkbatch._core.node import Node
-from ntkbatch._predict import (
-    choice,
-    cholesky,
-    gradients,
-    moments,
-    precision,
-    reports,
-    ridge,
-    scores,
-)
-from ntkbatch._predict.choice import Problem
-from ntkbatch._predict.gradients import Stop
+from ntkbatch._predict import moments, precision, reports, ridge, scores, solver_choice
 from ntkbatch._predict.ridge import Ridge
+from ntkbatch._predict.solver_choice import Problem
+from ntkbatch._predict.solvers import cholesky, conjugate_gradients
+from ntkbatch._predict.solvers.conjugate_gradients import Stop
 from ntkbatch._predict.source import Examples, Source
 from ntkbatch._predict.system import System
 
@@ -126,7 +118,7 @@ class Posterior(Node):
 
         problem = source.problem(1)
         problem = problem._replace(held=self._held(problem.limit))
-        found, deficit = choice.with_room_for_tiles(attempt, problem)
+        found, deficit = solver_choice.with_room_for_tiles(attempt, problem)
         reports.require_finite(found, "The variance", ridge.FINITE_KERNEL)
         moments.report_deficit(deficit)
         return found
@@ -137,7 +129,7 @@ class Posterior(Node):
             sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(t) if isinstance(x, jax.Array))
             for t in (self._source.train, self._solution)
         )
-        return solution + inputs * (inputs <= choice.INPUT_SHARE * limit)
+        return solution + inputs * (inputs <= solver_choice.INPUT_SHARE * limit)
 
     def _explainer(
         self, problem: Problem, lower: Any, regularizer: Ridge, count: int
@@ -146,9 +138,11 @@ class Posterior(Node):
         source, name = self._source, KERNEL_OF[self.get]
         column = source.count * source.itemsize
         if lower is None:
-            points = (problem.limit - problem.least_tile) // (4 * gradients.VECTORS * column)
+            points = (problem.limit - problem.least_tile) // (
+                4 * conjugate_gradients.VECTORS * column
+            )
             points = max(1, min(points, count, _MOST_POINTS // 4))
-            chosen = choice.choose(problem._replace(columns=points), choice.CG)
+            chosen = solver_choice.choose(problem._replace(columns=points), solver_choice.CG)
             system, room = System(source, name, regularizer, self.jitter, chosen), chosen.tile_bytes
         else:  # A `Double` is copied to be used.
             held = problem.held + source.wide * source.count * column
@@ -226,5 +220,5 @@ def posterior(
     made = object.__new__(Posterior)
     made._set(_source=source, _ridge=regularizer, _solution=solution)
     made._set(_label_shape=label_shape, _stop=stop, get=get, reason=reason)
-    made._set(solver=choice.CG if solution.lower is None else choice.CHOLESKY)
+    made._set(solver=solver_choice.CG if solution.lower is None else solver_choice.CHOLESKY)
     return made

@@ -11,6 +11,7 @@ from jax import lax
 
 from ntkbatch._core import arrays, wide
 from ntkbatch._core.node import Node
+from ntkbatch._runtime.devices import default_device
 
 
 class Double(Node):
@@ -35,7 +36,7 @@ def _is_double(value: Any) -> bool:
 
 def is_available() -> bool:
     """Whether the hardware computes in float64."""
-    return bool(arrays.default_device().platform != "tpu")
+    return bool(default_device().platform != "tpu")
 
 
 def can_widen() -> bool:

@@ -13,9 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ntkbatch._core import arrays, compat
-from ntkbatch._engine import memory, transfer
+from ntkbatch._core import compat
+from ntkbatch._engine.jobs import transfer
 from ntkbatch._predict import precision
+from ntkbatch._runtime import memory
+from ntkbatch._runtime.devices import default_device
 
 _PACKAGE = str(pathlib.Path(__file__).parents[1])
 _WORTH_CHECKING = 2**26
@@ -86,12 +88,12 @@ def require_range(value: Any, name: str, test: Callable[[Any], Any], wanted: str
 
 
 def has_room(needed: float) -> bool:
-    return needed <= _WORTH_CHECKING or needed <= memory.free_on((arrays.default_device(),))
+    return needed <= _WORTH_CHECKING or needed <= memory.free_on((default_device(),))
 
 
 def require_room(needed: float, what: str, advice: str) -> None:
     if not has_room(needed):
-        free = memory.free_on((arrays.default_device(),))
+        free = memory.free_on((default_device(),))
         raise memory.MemoryBudgetError(
             f"{what} needs {memory.format_bytes(needed)}, but {memory.format_bytes(free)} is "
             f"free. {advice}",

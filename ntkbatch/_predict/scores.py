@@ -5,9 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ntkbatch._predict import cholesky, precision
-from ntkbatch._predict.cholesky import Factor
+from ntkbatch._predict import precision
 from ntkbatch._predict.ridge import DEFAULT_DIAG_REG
+from ntkbatch._predict.solvers import cholesky
+from ntkbatch._predict.solvers.cholesky import Factor
 from ntkbatch._predict.source import on_one_device
 from ntkbatch._predict.training import Clock, Training
 

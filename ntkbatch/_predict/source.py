@@ -13,16 +13,21 @@ from ntkbatch._core import arrays, compat
 from ntkbatch._core.division import ceil_div
 from ntkbatch._core.node import Node
 from ntkbatch._core.traits import KernelFunction
-from ntkbatch._engine import call, matvec, memory, processes, transfer
-from ntkbatch._engine.batch import BatchedKernel, batch
+from ntkbatch._engine import matvec
+from ntkbatch._engine.analysis import call
+from ntkbatch._engine.batch import BatchedKernel, batch, tiler_of
+from ntkbatch._engine.jobs import transfer
 from ntkbatch._engine.options import Options
-from ntkbatch._engine.progress import Progress
-from ntkbatch._layers.kernel_fn import KernelFn
-from ntkbatch._layers.keywords import needs_of
+from ntkbatch._engine.tiler import Tiler
+from ntkbatch._network.kernel_fn import KernelFn
+from ntkbatch._network.keywords import requirements_of
 from ntkbatch._predict import precision, reports
-from ntkbatch._predict.choice import Problem
 from ntkbatch._predict.precision import Double
+from ntkbatch._predict.solver_choice import Problem
 from ntkbatch._predict.training import field
+from ntkbatch._runtime import memory, processes
+from ntkbatch._runtime.devices import default_device
+from ntkbatch._runtime.progress import Progress
 
 _DIAGONAL_BLOCK = 64
 
@@ -75,14 +80,15 @@ class Source(Node):
     """Whether kernels are computed in float64, and come as `Double`s, while JAX's flag is off."""
 
     def __init__(self, kernel_fn: Any, x: Any, keywords: Mapping[str, Any], name: str) -> None:
-        batched = kernel_fn if isinstance(kernel_fn, BatchedKernel) else batch(kernel_fn)
-        ours = batched._function if isinstance(batched._function, KernelFunction) else None
-        keywords = batched._keywords | dict(keywords)
+        batched = tiler_of(kernel_fn)
+        ours = batched.function if isinstance(batched.function, KernelFunction) else None
+        keywords = batched.keywords | dict(keywords)
         if ours is not None:
             keywords.pop("get", None)
         x = arrays.as_examples(x, name)
         if not all(leaf.ndim for leaf in jax.tree.leaves(x) or [np.zeros(())]):
             raise ValueError(f"`{name}` must be an array with an axis of examples.")
+        options = batched.with_store(None).options
         train = Examples(x, _taken_pairs(keywords, x))
         leaves, treedef = jax.tree.flatten(keywords)
         asked = keywords.get("compute_dtype") if ours is not None else None
@@ -90,10 +96,10 @@ class Source(Node):
             ours=ours,
             train=train,
             arrays=[leaf if arrays.is_array(leaf) else None for leaf in leaves],
-            foreign=batched._unstored() if ours is None else None,
+            foreign=BatchedKernel(batched.kernel_fn, options, None) if ours is None else None,
             static=_Static(treedef, tuple(None if arrays.is_array(x) else x for x in leaves)),
-            options=batched._unstored()._options,
-            out=batched._out,
+            options=options,
+            out=batched.out,
             wide=asked is not None and np.dtype(asked) == np.float64 and precision.can_widen(),
         )
         self.require_finite(train, name)
@@ -138,7 +144,7 @@ class Source(Node):
     @property
     def is_closed(self) -> bool:
         """Whether it runs no code of the user's, which may close over values of a transform."""
-        return self.is_stax and not needs_of(self.ours.layer).opaque
+        return self.is_stax and not requirements_of(self.ours.layer).opaque
 
     @property
     def is_shared(self) -> bool:
@@ -156,7 +162,7 @@ class Source(Node):
 
     def problem(self, columns: int, held: int = 0) -> Problem:
         """What the choice of a solver depends on."""
-        limit, origin = memory.limit(self.options.memory_limit, (arrays.default_device(),))
+        limit, origin = memory.limit(self.options.memory_limit, (default_device(),))
         if limit != self.options.memory_limit:
             # Free memory moves all the time, and each new limit is planned and compiled anew.
             limit -= limit % 2 ** max(limit.bit_length() - 3, 0)
@@ -220,16 +226,15 @@ class Source(Node):
     def stored(self, names: tuple[Any, ...]) -> Any:
         """The training set's kernels, written to `out` unless they are there."""
         batched, args, keywords = self._call(names, self.train, None)
-        options = dataclasses.replace(self.options, to_disk=True)
-        result = BatchedKernel(batched.__wrapped__, options, self.out)(*args, **keywords)
+        result = batched.with_store(self.out)(*args, **keywords)
         return {name: _field(result, name) for name in names}
 
     def products(self, names: tuple[Any, ...], first: Examples | None, v: Any) -> Any:
         """K v, with the training set as K's columns, and as its rows unless `first` is given."""
         sets = (self.train, None) if first is None else (first, self.train)
         batched, args, keywords = self._call(names, *sets)
-        bound = batched._bind(args, keywords)
-        layout = bound.blueprint.layout
+        bound = batched.bind(args, keywords)
+        layout = bound.tiled.layout
         places = layout.assemble(range(len(layout.ports)), None)
         chosen = sorted({_field(places, name) for name in names})
         found = matvec.products(bound, v, [i in chosen for i in range(len(layout.ports))])
@@ -269,12 +274,10 @@ class Source(Node):
                 bar.advance()
         return jnp.asarray(np.concatenate(found)[:count])
 
-    def batched(self) -> BatchedKernel:
+    def batched(self) -> Tiler:
         if self.foreign is None:
-            return BatchedKernel(self.ours, self.options, None)
-        batched = self.foreign._with(self.foreign.__wrapped__, **vars(self.options))
-        batched._own_shelf = self.foreign._own_shelf
-        return batched
+            return Tiler(self.ours, self.options)
+        return dataclasses.replace(tiler_of(self.foreign), options=self.options)
 
     def _call(self, names: tuple[Any, ...], first: Examples, second: Examples | None) -> Any:
         get = () if names == (None,) else (names[0] if len(names) == 1 else names,)
@@ -292,7 +295,7 @@ def batched_with(
     """`kernel_fn` batched. If it is already, with its own options where these are the defaults."""
     if not isinstance(kernel_fn, BatchedKernel):
         return batch(kernel_fn, memory_limit=memory_limit, mesh=mesh, out=out, progress=progress)
-    own = kernel_fn._options
+    own = tiler_of(kernel_fn).options
     return batch(
         kernel_fn.__wrapped__,
         own.batch_size,
@@ -300,7 +303,7 @@ def batched_with(
         memory_limit=own.memory_limit if memory_limit is None else memory_limit,
         strategy=own.strategy,
         mesh=own.mesh if mesh is None else mesh,
-        out=kernel_fn._out if out is None else out,
+        out=tiler_of(kernel_fn).out if out is None else out,
         progress=own.progress if progress == "auto" and own.progress is not None else progress,
     )
 
@@ -328,7 +331,7 @@ def on_one_device(array: Any) -> Any:
         return array
     if len(array.sharding.device_set) == 1 and not array.committed:
         return array
-    if array.devices() == {arrays.default_device()}:
+    if array.devices() == {default_device()}:
         return array
     return jnp.asarray(np.asarray(transfer.to_host(array)))
 

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from ntkbatch._core import compat
-from ntkbatch._engine import processes
-from ntkbatch._predict import gradients, nystrom, reports, ridge
-from ntkbatch._predict.choice import Choice
-from ntkbatch._predict.gradients import Outcome, Stop
+from ntkbatch._predict import reports, ridge
 from ntkbatch._predict.ridge import Ridge
+from ntkbatch._predict.solver_choice import Choice
+from ntkbatch._predict.solvers import conjugate_gradients, nystrom
+from ntkbatch._predict.solvers.conjugate_gradients import Outcome, Stop
 from ntkbatch._predict.source import Source
+from ntkbatch._runtime import processes
 
 
 class System:
@@ -53,7 +54,7 @@ class System:
 
     def solve(self, b: Any, stop: Stop) -> tuple[Any, Outcome]:
         arguments = self.times, self._preconditioner, b, stop, self._progress, self._agreed
-        return gradients.solve(*arguments)
+        return conjugate_gradients.solve(*arguments)
 
     def times(self, v: Any) -> Any:
         v = self._agreed(v)

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ntkbatch._predict import cholesky, precision, reports, ridge, spectrum
+from ntkbatch._predict import precision, reports, ridge
 from ntkbatch._predict.outputs import Outputs, kernel_matrix
 from ntkbatch._predict.ridge import Ridge
+from ntkbatch._predict.solvers import cholesky, spectrum
 
 USE_FIT = "`ntkbatch.predict.fit` solves within a memory limit, for the end of training."
 

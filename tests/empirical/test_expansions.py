@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support.kernels import assert_close, examples, mlp
+from support.agreement import assert_close
+from support.kernels import examples, mlp
 
 import ntkbatch as nb
 from ntkbatch import stax

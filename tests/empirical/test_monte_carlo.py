@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support.activations import ACTIVATIONS, side_by_side
+from support.agreement import assert_close
 from support.catalogue import merged
 from support.compiling import for_long_runs
-from support.kernels import assert_close, examples, logged_plans
+from support.kernels import examples, logged_plans
 from support.networks import residual
 
 import ntkbatch as nb

@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support.kernels import assert_close, examples, mlp, mlp_ntk
+from support.agreement import assert_close
+from support.kernels import examples, mlp, mlp_ntk
 
 import ntkbatch as nb
 from ntkbatch import stax

@@ -3,7 +3,7 @@ import pytest
 from support.kernels import examples, rbf
 
 import ntkbatch as nb
-from ntkbatch._engine import memory
+from ntkbatch._runtime import memory
 
 
 @pytest.mark.parametrize(

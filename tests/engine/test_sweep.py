@@ -3,7 +3,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from sklearn.datasets import load_digits
-from support.kernels import assert_close, examples, logged_plans, mlp, mlp_ntk, pooled_cnn
+from support.agreement import assert_close
+from support.kernels import examples, logged_plans, mlp, mlp_ntk, pooled_cnn
 
 import ntkbatch as nb
 

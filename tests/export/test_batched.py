@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import finite
+from support.agreement import assert_close
 from support.compiling import optimized, usual_buffers
 from support.exporting import assert_portable, exported, like
-from support.kernels import assert_close, examples, logged_plans, mlp, mlp_ntk, pooled_cnn, rbf
+from support.kernels import examples, logged_plans, mlp, mlp_ntk, pooled_cnn, rbf
 
 import ntkbatch as nb
 from ntkbatch import stax

@@ -9,7 +9,8 @@ import jax
 import jax.export
 import numpy as np
 import pytest
-from support.kernels import assert_close, examples, mlp, mlp_ntk
+from support.agreement import assert_close
+from support.kernels import examples, mlp, mlp_ntk
 
 import ntkbatch as nb
 
@@ -43,18 +44,6 @@ def test_another_process_runs_it_at_other_sizes(tmp_path):
     with np.load(tmp_path / "found.npz") as found:
         assert set(found) == {"nngp", "ntk"}
         assert_close(found["ntk"], mlp_ntk(X, Y))
-
-
-@pytest.fixture
-def at_any_age():
-    """Newer JAX refuses a program that is over six months old, unless it is told not to."""
-    flag = "jax_export_deserialize_expired_versions"
-    known = flag in jax.config.values
-    if known:
-        jax.config.update(flag, True)
-    yield
-    if known:
-        jax.config.update(flag, False)
 
 
 @pytest.mark.filterwarnings("ignore:Exported being deserialized seems to be older")

@@ -13,10 +13,10 @@ from support.catalogue import Case, after_dense, attention, conv, dense, merged,
 from support.exporting import assert_portable, exported, like
 from support.kernels import examples, mlp, mlp_ntk
 from support.networks import NETWORKS
-from support.stored import STORED
+from support.oracle import STORED
 
 from ntkbatch import stax
-from ntkbatch._fusion import portable
+from ntkbatch._backends.xla import backend as xla
 
 with np.load(pathlib.Path(__file__).parents[1] / "oracle" / "catalogue.npz") as archive:
     CATALOGUE = dict(archive)
@@ -141,7 +141,7 @@ def test_further_layers_and_options(name, x64):
 
 @pytest.mark.parametrize("name", [pytest.param("flat", marks=pytest.mark.thorough), "myrtle"])
 def test_fused_images_in_several_blocks(name, monkeypatch):
-    monkeypatch.setattr(portable, "_pairs_per_block", lambda *_: 2)
+    monkeypatch.setattr(xla, "_pairs_per_block", lambda *_: 2)
     x1, x2 = (x.astype(np.float32) for x in NETWORKS[name].inputs())
     kernel_fn = NETWORKS[name].build(stax).kernel_fn
     call = exported(lambda a, b: kernel_fn(a, b, "ntk"), x1, x2)
@@ -149,7 +149,7 @@ def test_fused_images_in_several_blocks(name, monkeypatch):
 
 
 def test_blocks_at_any_size(monkeypatch):
-    monkeypatch.setattr(portable, "_pairs_per_block", lambda *_: 16)
+    monkeypatch.setattr(xla, "_pairs_per_block", lambda *_: 16)
     x, kernel_fn = examples(14, 6), mlp().kernel_fn
     call = exported(lambda a, b: (kernel_fn(a, b, "ntk"), kernel_fn(a, None, "ntk")), x, x)
     for n1, n2 in [(1, 9), (14, 3)]:

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 import pytest
 import tensorflow as tf
-from support.kernels import assert_close, examples, mlp, mlp_ntk, pooled_cnn
+from support.agreement import assert_close
+from support.kernels import examples, mlp, mlp_ntk, pooled_cnn
 
 import ntkbatch as nb
 

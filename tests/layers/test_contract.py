@@ -11,8 +11,8 @@ from support.agreement import assert_close
 from support.compiling import unoptimized
 
 from ntkbatch import stax
-from ntkbatch._layers import compiled as compiled_module
-from ntkbatch._layers.base import Layer
+from ntkbatch._network import compiled as compiled_module
+from ntkbatch._network.layer import Layer
 
 X = np.random.RandomState(0).normal(size=(3, 3, 2, 2)).astype(np.float32)
 

@@ -5,7 +5,7 @@ import pytest
 from support.agreement import assert_close, serving
 from support.compiling import unoptimized
 from support.networks import NETWORKS
-from support.stored import STORED, assert_agrees, is_everyday
+from support.oracle import STORED, assert_agrees, is_everyday
 
 from ntkbatch import stax
 

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support.kernels import assert_close, examples, program_bytes
+from support.agreement import assert_close
+from support.kernels import examples, program_bytes
 
 import ntkbatch as nb
 

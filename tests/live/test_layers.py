@@ -9,7 +9,7 @@ from support import signatures
 from support.agreement import assert_close
 from support.networks import NETWORKS
 from support.nt import natural
-from support.stored import assert_agrees, is_everyday
+from support.oracle import assert_agrees, is_everyday
 
 from ntkbatch import stax
 from ntkbatch._core import compat

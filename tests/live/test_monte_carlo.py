@@ -5,8 +5,9 @@ import inspect
 import jax
 import numpy as np
 import pytest
+from support.agreement import assert_close
 from support.compiling import unoptimized
-from support.kernels import assert_close, examples
+from support.kernels import examples
 
 import ntkbatch as nb
 from ntkbatch import stax

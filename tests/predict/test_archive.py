@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from support import catalogue, regression
 from support.activations import SHARED, stored_case
-from support.kernels import assert_close, examples, mlp, mlp_ntk, rbf
+from support.agreement import assert_close
+from support.kernels import examples, mlp, mlp_ntk, rbf
 from support.networks import NETWORKS
 
 from ntkbatch import predict, stax
@@ -65,7 +66,7 @@ def test_every_layer_is_rebuilt_or_known_to_hold_code():
         try:
             text = json.dumps(encoding.encode(network, found))
         except encoding.NotData:
-            assert network._needs().opaque or network._needs().foreign, name
+            assert network._requirements().opaque or network._requirements().foreign, name
             continue
         twin = encoding.decode(json.loads(text), found)
         assert jax.tree.structure(twin) == jax.tree.structure(network), name

@@ -6,7 +6,7 @@ import warnings
 import jax
 import numpy as np
 import pytest
-from support.kernels import assert_close
+from support.agreement import assert_close
 
 import ntkbatch as nb
 from ntkbatch import predict, stax

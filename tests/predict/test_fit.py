@@ -7,13 +7,15 @@ import numpy as np
 import pytest
 import scipy.stats
 from support import regression
-from support.kernels import assert_close, examples, logged_plans, mlp, mlp_ntk, program_bytes
+from support.agreement import assert_close
+from support.kernels import examples, logged_plans, mlp, mlp_ntk, program_bytes
 
 import ntkbatch as nb
 from ntkbatch import predict, stax
-from ntkbatch._engine import memory
-from ntkbatch._predict import choice, cholesky, nystrom
+from ntkbatch._predict import solver_choice
 from ntkbatch._predict.ridge import Ridge
+from ntkbatch._predict.solvers import cholesky, nystrom
+from ntkbatch._runtime import memory
 
 X, Y, Z = examples(12, 5), examples(12, 2, seed=1), examples(6, 5, seed=2)
 NOISE = np.linspace(0, 0.2, 12)
@@ -223,8 +225,8 @@ def test_cholesky_takes_no_more_than_the_choice_counts():
 
 
 def test_the_choice_for_a_large_problem_keeps_to_the_limit():
-    problem = choice.Problem(60_000, 10, 4, 2**31, "`memory_limit`", held=60_000 * 784 * 4)
-    chosen = choice.choose(problem, "auto")
+    problem = solver_choice.Problem(60_000, 10, 4, 2**31, "`memory_limit`", held=60_000 * 784 * 4)
+    chosen = solver_choice.choose(problem, "auto")
     assert chosen.solver == "cg" and chosen.rank > 2000
     assert problem.held + chosen.tile_bytes + nystrom.peak_bytes(60_000, chosen.rank, 4) < 2**31
 

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import regression
-from support.kernels import assert_close, examples, logged_plans, mlp, mlp_ntk
+from support.agreement import assert_close
+from support.kernels import examples, logged_plans, mlp, mlp_ntk
 
 import ntkbatch as nb
 from ntkbatch import predict
-from ntkbatch._engine import memory
+from ntkbatch._runtime import memory
 
 X, Y, Z = examples(8, 5), examples(8, 2, seed=1), examples(6, 5, seed=2)
 RIDGE = {"diag_reg": 0.1, "diag_reg_absolute_scale": True}

@@ -42,17 +42,6 @@ def rbf(x1, x2, scale=1.0):
     return jnp.exp(-jnp.cumsum(hidden**2, -1).mean(-1))
 
 
-def assert_close(actual, expected, tolerance=None):
-    """Equal trees, to a share of each array's largest entry."""
-    assert jax.tree.structure(actual) == jax.tree.structure(expected)
-    for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        a, e = np.asarray(a), np.asarray(e)
-        assert a.shape == e.shape
-        share = tolerance or (1e-10 if a.dtype == np.float64 else 1e-5)
-        scale = np.abs(e.astype(float)).max(initial=0)
-        np.testing.assert_allclose(a, e, rtol=0, atol=share * scale, equal_nan=False)
-
-
 def program_bytes(function, *args):
     """Scratch and result of `function` compiled, by XLA's own account."""
     with usual_buffers():

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from ntkbatch._core import ops
+from ntkbatch._program import ops
 
 RELU = ops.ABRelu(0.0, 1.0)
 GLOBAL = ops.GlobalAvgPool()

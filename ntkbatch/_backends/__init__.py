@@ -1,0 +1,1 @@
+"""What runs a program: one folder for each backend, and the choice between them."""

@@ -1,0 +1,1 @@
+"""The C++ kernels and their bindings. See `docs/native.md`."""

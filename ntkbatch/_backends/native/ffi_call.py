@@ -1,0 +1,132 @@
+"""The call into the C++, as a JAX primitive.
+
+It takes sets of coefficients (sets, size) and flattened examples (n, features), and gives arrays
+(sets, n1, n2). A mapped axis joins one of those three, so `vmap` multiplies no scratch memory.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+from ntkbatch._backends.native import library
+from ntkbatch._backends.native.schedule import RECTANGLE, VARIANCES, Schedule
+from ntkbatch._core import compat
+
+
+class Request(NamedTuple):
+    """The start of the header in `src/call.h`."""
+
+    instruction_set: int
+    cores: int
+    job: int
+    wants_nngp: bool
+    wants_ntk: bool
+
+
+_kernels_p = Primitive("ntkbatch_native")
+_kernels_p.multiple_results = True
+
+
+def call(schedule: Schedule, request: Request, coefficients: Any, *inputs: Any) -> list[jax.Array]:
+    """Whichever of the NNGP and the NTK are wanted. A rectangle has two inputs, other jobs one."""
+    operands = compat.vary_together((coefficients, *inputs))
+    return _kernels_p.bind(*operands, schedule=schedule, request=request)
+
+
+def _shape(request: Request, coefficients: Any, *inputs: Any) -> tuple[int, int, int]:
+    rows = 1 if request.job == VARIANCES else inputs[0].shape[0]
+    return coefficients.shape[0], rows, inputs[-1].shape[0]
+
+
+def _abstract(*operands: Any, schedule: Schedule, request: Request) -> list[Any]:
+    shape = _shape(request, *operands)
+    result = operands[0].update(shape=shape, weak_type=False, **_unsharded(operands[0]))
+    return [result] * (request.wants_nngp + request.wants_ntk)
+
+
+def _unsharded(aval: Any) -> dict[str, Any]:
+    sharding = getattr(aval, "sharding", None)
+    if sharding is None:
+        return {}
+    return {"sharding": sharding.update(spec=jax.sharding.PartitionSpec(None, None, None))}
+
+
+def _through_ffi(*operands: Any, schedule: Schedule, request: Request) -> list[jax.Array]:
+    coefficients, x1, x2 = operands[0], operands[1], operands[-1]
+    shape, dtype = _shape(request, *operands), np.dtype(x1.dtype)
+    wanted = (request.wants_nngp, request.wants_ntk)
+    if 0 in shape:
+        return [jnp.zeros(shape, dtype)] * sum(wanted)
+    integers = np.concatenate([np.array(request, np.int32), schedule.integers])
+    scratch_bytes = library.require().functions.ntkbatch_scratch_bytes(
+        integers.ctypes.data, dtype.itemsize == 8, shape[0], x1.shape[0], x2.shape[0]
+    )
+    # The scratch is a result, so that XLA allocates it and counts it in `memory_analysis`.
+    results = [jax.ShapeDtypeStruct(shape if wants else (0,), dtype) for wants in wanted]
+    results.append(jax.ShapeDtypeStruct((scratch_bytes,), np.uint8))
+    *matrices, _ = compat.ffi.ffi_call(library.TARGET, results)(integers, coefficients, x1, x2)
+    return [matrix for matrix, wants in zip(matrices, wanted, strict=True) if wants]
+
+
+def _lower(context: Any, *operands: Any, **parameters: Any) -> Any:
+    if compat.is_exported(context):  # No other process has the library. See `fallback.py`.
+        blanks = [(aval.shape, np.nan, aval.dtype) for aval in context.avals_out]
+        return mlir.lower_fun(lambda *_: [jnp.full(*blank) for blank in blanks])(context, *operands)
+    return mlir.lower_fun(_through_ffi)(context, *operands, **parameters)
+
+
+def _batched(
+    operands: Any, axes: Any, *, schedule: Schedule, request: Request
+) -> tuple[list[jax.Array], list[int]]:
+    mapped = {i: jnp.moveaxis(operands[i], a, 0) for i, a in enumerate(axes) if a is not None}
+
+    def run(changed: dict[int, jax.Array]) -> list[jax.Array]:
+        return call(schedule, request, *(changed.get(i, x) for i, x in enumerate(operands)))
+
+    index, stack = next(iter(mapped.items()))
+    if len(mapped) > 1 or (index and request.job not in (RECTANGLE, VARIANCES)):
+        results, axis = jax.lax.map(run, mapped), 0
+    else:
+        axis = 2 if index and request.job == VARIANCES else index
+        size, count, width = stack.shape
+        results = [
+            result.reshape(*result.shape[:axis], size, count, *result.shape[axis + 1 :])
+            for result in run({index: stack.reshape(size * count, width)})
+        ]
+    return results, [axis] * len(results)
+
+
+def _without_unused(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+    """The NNGP is found on the way to the NTK, but need not be stored."""
+    if not any(used):
+        return [False] * len(equation.invars), None
+    if not all(used):
+        request = equation.params["request"]._replace(wants_nngp=used[0], wants_ntk=used[1])
+        equation = equation.replace(
+            outvars=[equation.outvars[used.index(True)]],
+            params={**equation.params, "request": request},
+        )
+    return [True] * len(equation.invars), equation
+
+
+@functools.partial(jax.jit, static_argnames=("schedule", "request"))
+def _eagerly(*operands: Any, schedule: Schedule, request: Request) -> list[jax.Array]:
+    return call(schedule, request, *operands)
+
+
+def _impl(*operands: Any, **parameters: Any) -> list[jax.Array]:
+    with jax.disable_jit(False):
+        return _eagerly(*operands, **parameters)
+
+
+_kernels_p.def_impl(_impl)
+_kernels_p.def_abstract_eval(_abstract)
+mlir.register_lowering(_kernels_p, _lower)
+batching.primitive_batchers[_kernels_p] = _batched
+compat.register_pruning(_kernels_p, _without_unused)
+compat.allow_in_shard_map(_kernels_p)

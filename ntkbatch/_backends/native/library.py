@@ -1,0 +1,114 @@
+"""Finds and loads the compiled library, and picks the instruction set."""
+
+import ctypes
+import functools
+import importlib
+import logging
+import os
+import pathlib
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from ntkbatch._core import compat
+
+TARGET = "ntkbatch_kernels"
+_INTERFACE = 1
+_REINSTALL = "install ntkbatch again (`pip install --force-reinstall --no-deps --no-cache-dir ...`)"
+
+
+class Library(NamedTuple):
+    """The loaded library, whose handler XLA has accepted."""
+
+    functions: ctypes.CDLL
+    instruction_sets: tuple[str, ...]
+    """Those that this processor runs, fastest first."""
+
+
+def _find(name: str) -> pathlib.Path | None:
+    # An editable install keeps what was built apart from the sources, on the package's path.
+    folders = importlib.import_module("ntkbatch._backends.native").__path__
+    return next((path for folder in folders if (path := pathlib.Path(folder, name)).exists()), None)
+
+
+@functools.cache
+def load() -> Library | str:
+    """The library, or a sentence on why there is none."""
+    path = os.environ.get("NTKBATCH_NATIVE_LIBRARY") or _find("libntkbatch.so")
+    if path is None:
+        log = _find("build_failure.txt")
+        if log is None:
+            return "The native library is not built. Run `pip install .` in ntkbatch's sources."
+        fault = log.read_text(errors="replace").partition("\n")[0]
+        return (
+            f"The native library was not built, because {fault} at installation (see {log}). "
+            f"Install GCC or Clang, then {_REINSTALL}."
+        )
+    try:
+        functions = ctypes.CDLL(os.fspath(path))
+        interface = functions.ntkbatch_interface()
+    except (OSError, AttributeError) as error:
+        return f"The native library does not load ({error}). To rebuild it, {_REINSTALL}."
+    if interface != _INTERFACE:
+        return f"The native library {path} is from another version. To rebuild it, {_REINSTALL}."
+
+    try:
+        # Registered before the backend starts, a handler that XLA refuses would stop it starting.
+        jax.local_devices(backend="cpu")
+        handler = compat.ffi.pycapsule(functions.ntkbatch_handler)
+        compat.ffi.register_ffi_target(TARGET, handler, platform="cpu")
+    except (RuntimeError, ValueError) as error:
+        return (
+            f"JAX {jax.__version__} does not accept the native library ({error}). Enable JAX's "
+            "CPU platform if it is off, or else upgrade ntkbatch."
+        )
+
+    functions.ntkbatch_instruction_set.restype = ctypes.c_char_p
+    functions.ntkbatch_scratch_bytes.restype = ctypes.c_int64
+    sizes = [ctypes.c_int64] * 3
+    functions.ntkbatch_scratch_bytes.argtypes = [ctypes.c_void_p, ctypes.c_int, *sizes]
+    names: list[str] = []
+    while name := functions.ntkbatch_instruction_set(len(names)):
+        names.append(name.decode())
+    return Library(functions, tuple(names))
+
+
+@functools.cache
+def announce_absence() -> None:
+    """If there is no library, says so, once in a process."""
+    if isinstance(reason := load(), str):
+        message = "ntkbatch runs on XLA alone, which is slower on a CPU. %s"
+        logging.getLogger("ntkbatch").warning(message, reason)
+
+
+def state() -> str:
+    """The library's path and instruction sets, or why there is none."""
+    library = load()
+    if isinstance(library, str):
+        return library
+    return f"{library.functions._name} ({', '.join(library.instruction_sets)})"
+
+
+def require() -> Library:
+    library = load()
+    if isinstance(library, str):
+        raise RuntimeError(library)
+    return library
+
+
+def instruction_set() -> int:
+    """The place in `Library.instruction_sets` of the one to use."""
+    available = require().instruction_sets
+    name = os.environ.get("NTKBATCH_INSTRUCTION_SET") or available[0]
+    if name not in available:
+        raise ValueError(
+            f"NTKBATCH_INSTRUCTION_SET is {name!r}, which this processor or build does not run. "
+            f"Unset it, or choose from {', '.join(available)}."
+        )
+    return available.index(name)
+
+
+def lanes(dtype: np.dtype) -> int:
+    """How many pairs of examples one vector holds."""
+    return int(require().functions.ntkbatch_lanes(instruction_set(), dtype.itemsize == 8))

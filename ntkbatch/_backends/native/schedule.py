@@ -1,0 +1,163 @@
+"""Works out which offsets each stage needs, and writes the integers that `src/call.h` describes."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ntkbatch._backends.native import steps
+from ntkbatch._backends.native.steps import Pair, Reader, Stage, UnsupportedError
+from ntkbatch._program import ops
+
+RECTANGLE, TRIANGLE, VARIANCES = range(3)
+_TABLE_COLUMNS = {steps.LINEAR: 0, steps.RELU: 1, steps.ERF: 2}
+_LARGEST = 2**31 - 1
+_NOT_NEEDED = (-1, -1)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Schedule:
+    """How the C++ runs one structure of program on one shape of example."""
+
+    integers: np.ndarray
+    """The header from `dense` on, the stages, and the steps."""
+    leaves: tuple[tuple[int, Pair], ...]
+    """The index and shape of each leaf, in the order of their places among the coefficients."""
+    cells: int
+    """How many cells one pair takes through steps."""
+    products: int
+    """How many products of inputs one pair needs."""
+    dense: bool
+
+    def __repr__(self) -> str:
+        return f"Schedule({self.cells} cells)"
+
+    def coefficients(self, program: ops.Program, dtype: Any) -> Any:
+        """The program's numbers as one set, (1, size)."""
+        values = jax.tree.leaves(program)
+        numpy: Any = jnp if any(isinstance(value, jax.Array) for value in values) else np
+        parts = [np.array(steps.CONSTANTS, dtype)]
+        for index, shape in self.leaves:
+            parts.append(numpy.broadcast_to(numpy.asarray(values[index], dtype), shape).reshape(-1))
+        return numpy.concatenate(parts)[None]
+
+
+def find(program: ops.Program, example_shape: Pair) -> Schedule:
+    """Raises `UnsupportedError` for a program that the C++ cannot run."""
+    return _schedule(jax.tree.structure(tuple(program)), tuple(example_shape))
+
+
+@functools.lru_cache(maxsize=64)
+def _schedule(structure: Any, example_shape: Pair) -> Schedule:
+    program = structure.unflatten(range(structure.num_leaves))
+    spatial, channels = example_shape[:-1], example_shape[-1]
+    if not math.prod(example_shape):
+        raise UnsupportedError(f"The examples, of shape {example_shape}, are empty.")
+    if _flattens_first(program):
+        spatial, channels = (), math.prod(example_shape)
+    reader = Reader(program, spatial)
+    stages = reader.stages
+    reaches = list(zip(_reaches(stages, True), _reaches(stages, False), strict=True))
+
+    table = 1 + math.prod(spatial) * channels
+    stage_rows: list[int] = []
+    step_rows: list[int] = []
+    count = cells = products = 0
+    for index, (stage, (pairs, selves)) in enumerate(zip(stages, reaches, strict=True)):
+        cyclic = [_is_cyclic(stage, axis, pairs[axis]) for axis in range(2)]
+        variances = -1
+        if index and _activates(stage):
+            variances, table = table, table + max(math.prod(stage.sizes), 2)
+        entry = steps.Value(0, stage.sizes)
+        stage_rows += [count, count + len(stage.steps), stage.result.buffer, variances]
+        stage_rows += [*stage.sizes, *_spacing(stage, entry, pairs), *cyclic, *pairs, *selves]
+        stage_rows += [stage.sink, stage.normalize_edges, *stage.pool[0], *stage.pool[1]]
+        count += len(stage.steps)
+        cells += _cells(stage, entry, pairs)
+        products = products or cells * channels
+        for step in stage.steps:
+            step_rows += [step.source.buffer, step.addend, step.target, step.activation]
+            step_rows += [*step.affine, *step.shape, table, *_spacing(stage, step.source, pairs)]
+            step_rows += [*step.slides[0], *step.slides[1]]
+            table += _TABLE_COLUMNS[step.activation] * math.prod(s.outputs for s in step.slides)
+            cells += _cells(stage, step.source, pairs)
+    if table > _LARGEST:
+        raise UnsupportedError("One example has more activations than the native kernels index.")
+
+    work = min(cells + products // 16, _LARGEST)
+    header = [not spatial, channels, len(stages), count, reader.buffers, table, work]
+    leaves = tuple((leaf, shape) for leaf, (_, shape) in reader.leaves.items())
+    integers = np.array(header + stage_rows + step_rows, np.int32)
+    return Schedule(integers, leaves, cells, products, dense=not spatial)
+
+
+def _flattens_first(program: ops.Program) -> bool:
+    """Whether only linear maps of single positions precede Flatten, which commutes with those."""
+    rest = (op for op in program if not isinstance(op, ops.Affine) or op.window is not None)
+    return isinstance(next(rest, None), ops.Flatten)
+
+
+def _activates(stage: Stage) -> bool:
+    return any(step.activation != steps.LINEAR for step in stage.steps)
+
+
+def _reaches(stages: list[Stage], to_the_end: bool) -> list[Pair]:
+    """The largest output offset that each stage must compute along each axis.
+
+    Unless `to_the_end`, only the variances that activations read are wanted.
+    """
+    reaches: list[Pair] = []
+    wanted: Pair | None = (0, 0) if to_the_end else None  # of the next stage's input
+    for stage in reversed(stages):
+        if wanted is None and not _activates(stage):
+            reaches.append(_NOT_NEEDED)
+            continue
+        reach = [0, 0]
+        for axis, slide in enumerate(stage.pool):
+            if wanted is not None and stage.sink != steps.MEAN_OF_DIAGONAL:
+                reach[axis] = slide.inputs - 1
+                if stage.sink == steps.POOL and not _wraps(stage, axis):
+                    reach[axis] = min(reach[axis], wanted[axis] * slide.stride + slide.size - 1)
+            if slide.wraps:
+                raise UnsupportedError("The native kernels have no AvgPool that wraps around.")
+        reaches.append(tuple(reach))
+        wanted = tuple(r * s for r, s in zip(reach, stage.result.strides, strict=True))
+    return reaches[::-1]
+
+
+def _wraps(stage: Stage, axis: int) -> bool:
+    return any(step.slides[axis].wraps for step in stage.steps)
+
+
+def _is_cyclic(stage: Stage, axis: int, reach: int) -> bool:
+    """Whether offsets count modulo the length. Raises if the steps would mix offsets either way."""
+    if not reach:
+        return False
+    if not stage.aligned[axis]:
+        raise UnsupportedError(
+            "Before a pool, the native kernels need the branches of a sum to have equal strides."
+        )
+    if not _wraps(stage, axis):
+        return False
+    for slide in (step.slides[axis] for step in stage.steps):
+        if slide.inputs != slide.outputs * slide.stride or slide.pads != slide.wraps:
+            raise UnsupportedError(
+                "Before a pool, the native kernels cannot mix CIRCULAR with other padding, or with "
+                "strides that do not divide the image."
+            )
+    return True
+
+
+def _spacing(stage: Stage, value: steps.Value, reach: Pair) -> Pair:
+    """The offsets of `value` that reach the stage's output are the multiples of these."""
+    strides = zip(stage.result.strides, value.strides, reach, strict=True)
+    return tuple(total // so_far if far else 1 for total, so_far, far in strides)
+
+
+def _cells(stage: Stage, value: steps.Value, reach: Pair) -> int:
+    axes = zip(value.sizes, _spacing(stage, value, reach), reach, strict=True)
+    return math.prod((2 * far + 1) * n - spacing * far * (far + 1) for n, spacing, far in axes)

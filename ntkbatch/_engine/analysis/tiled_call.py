@@ -1,0 +1,231 @@
+"""Turns a surveyed call into a job, and the job's outputs back into the call's result."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ntkbatch._core import compat, symbolic
+from ntkbatch._engine.analysis import separability
+from ntkbatch._engine.analysis.call import Call
+from ntkbatch._engine.analysis.call_shapes import CallShapes, survey
+from ntkbatch._engine.analysis.layout import Layout, NotTileable, mirrored
+from ntkbatch._engine.jobs import transfer
+from ntkbatch._engine.jobs.hoisting import Traced
+from ntkbatch._engine.jobs.job import COLUMNS, ORIGIN, ROWS, BlockSpec, Job, Tile, tile_of
+from ntkbatch._engine.loops import symbolic_sizes
+from ntkbatch._engine.options import BATCH_ONLY, Options
+from ntkbatch._engine.planning import planner
+from ntkbatch._runtime.devices import default_device, device_of
+
+_FLAG = BlockSpec((), np.dtype(bool))
+
+
+@dataclasses.dataclass(frozen=True)
+class TiledCall:
+    """Serves every call with the same structure, unless its function captured tracers."""
+
+    job: Job
+    layout: Layout
+    compares: bool
+    """The function asks whether x1 equals x2, so the answer for the whole sets is an operand."""
+    ignored: int | None
+    """The dimension that the result does not follow. One of its examples is enough."""
+
+    def operands(self, call: Call, captured: list[Any], runs: bool) -> tuple[list[Any], Any]:
+        """The job's operands, and whether x1 is x2 if anything needs to know."""
+        operands, same = call.operands, None
+        if self.compares or self.layout.has_flag:
+            same = _x1_is_x2(call) if runs else np.bool_(False)
+        if self.ignored is not None:
+            spans = [slice(0, 1) if dim == self.ignored else slice(None) for dim in (0, 1)]
+            operands = [
+                operand if port.axes[self.ignored] is None else operand[port.window(spans)]
+                for port, operand in zip(self.job.inputs, operands, strict=False)
+            ]
+        return [*operands, *[same] * self.compares, *captured], same
+
+
+class Bound(NamedTuple):
+    """One call, ready to run."""
+
+    call: Call
+    tiled: TiledCall
+    operands: list[Any]
+    x1_is_x2: Any
+    traced: bool
+
+
+def draw(call: Call, options: Options, traced: bool) -> tuple[TiledCall, list[Any]]:
+    """The blueprint for `call`, and the tracers that its function closes over."""
+    home = device_of(*call.operands)
+    with _computing_on(home):
+        found, compares = _checked(call, traced, options)
+    follows = [
+        any(port.axes[dim] is not None for port in found.layout.ports.values()) for dim in (0, 1)
+    ]
+    narrows = not (found.obstacle or found.zipped or call.form.alone or call.form.from_kernel)
+    ignored = follows.index(False) if narrows and not all(follows) and all(found.sizes) else None
+    job = _job(found, options, home, call.is_pinned(), compares, ignored)
+    captured: list[Any] = []
+    if traced and not found.is_known:
+        job = _traced_ahead(job, captured)
+    return TiledCall(job, found.layout, compares, ignored), captured
+
+
+def _checked(call: Call, traced: bool, options: Options) -> tuple[CallShapes, bool]:
+    may_skip_jax = options.strategy in ("auto", BATCH_ONLY)
+    try:
+        found = survey(call, traced, may_skip_jax, options.memory_limit)
+        if 0 in found.sizes and any(port.nbytes for port in found.layout.ports.values()):
+            return found.uncut("one of the sets is empty"), False
+        if found.obstacle or 0 in found.sizes:
+            return found, False
+        if found.is_known or found.traits.separable:
+            return found, found.traits.compares_sets
+        try:
+            return found, separability.probe(found, call) or found.traits.compares_sets
+        except NotTileable as error:
+            if found.untraceable:
+                raise
+            return found.uncut(str(error)), False
+    except NotTileable as error:
+        raise ValueError(
+            f"The kernel function cannot be computed in tiles, because {error}. Call it directly."
+        ) from None
+
+
+def _job(
+    found: CallShapes,
+    options: Options,
+    home: Any,
+    pinned: bool,
+    compares: bool,
+    ignored: int | None,
+) -> Job:
+    form, (n1, n2) = found.form, found.sizes
+    sizes = (1 if ignored == ROWS else n1, 1 if ignored == COLUMNS or found.zipped else n2)
+    pairwise = not (found.obstacle or found.zipped) and sizes == found.sizes
+    triangle = pairwise and form.symmetric and (found.is_known or found.traits.symmetric)
+    # On the diagonal a user's function may do more than it does for two sets: add noise, say.
+    differs = found.takes_none and not (found.is_known or found.traits.separable)
+    branches = pairwise and (compares or differs)
+    alike = symbolic.may_equal([n1], [n2])
+    square = triangle or (alike and (branches or (pairwise and form.from_kernel)))
+    varying = frozenset().union(*(port.varying for port in found.inputs))
+    outputs = [
+        dataclasses.replace(port, varying=varying, once=(True, True))
+        for port in found.layout.ports.values()
+    ]
+    inputs = [port.block(sizes) for port in found.inputs]
+    if triangle:
+        outputs = [mirrored(port, found.traits.diagonal_spatial) for port in outputs]
+    count, x64 = len(inputs), jax.config.jax_enable_x64  # type: ignore[attr-defined]
+
+    def compute(origin: Any, *blocks: Any) -> list[Any]:
+        tile = tile_of(inputs, blocks, sizes)
+        data = blocks[:count]
+
+        def as_whole() -> list[Any]:
+            return found.layout.blocks(found.invoke(data, found.takes_none), tile)
+
+        def as_part() -> list[Any]:
+            if compares:
+                return _as_different_sets(found, data, tile)
+            diagonal = origin[ROWS] == origin[COLUMNS] if form.from_kernel else True
+            return found.layout.blocks(found.invoke(data, False, diagonal), tile)
+
+        with compat.enable_x64(x64), _computing_on(home):
+            if tile == sizes or found.zipped:
+                results = as_whole()
+            elif branches and square:
+                on_diagonal = (origin[ROWS] == origin[COLUMNS]) & (blocks[-1] if compares else True)
+                results = _either(on_diagonal, as_whole, as_part)
+            else:
+                results = as_part()
+        return [compat.vary(block, varying) for block in results]
+
+    return Job(
+        compute,
+        sizes,
+        (*inputs, *[dataclasses.replace(_FLAG, varying=varying)] * compares),
+        tuple(outputs),
+        options,
+        found.traits,
+        home,
+        pinned,
+        square=square,
+        triangle=triangle,
+        obstacle=found.obstacle,
+        untraceable=found.untraceable,
+    )
+
+
+def _either(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    if isinstance(condition, jax.core.Tracer):
+        return lax.cond(condition, if_true, if_false)
+    return if_true() if condition else if_false()
+
+
+def _as_different_sets(found: CallShapes, blocks: Sequence[Any], tile: Tile) -> list[Any]:
+    """Adds columns, so that two blocks that happen to be equal are not taken for one set."""
+    rows, columns = tile
+    if symbolic.any_in(tile):
+        raise compat.InconclusiveDimensionOperation("Blocks may turn out to have one shape.")
+    width = columns + 1 if rows == columns else columns
+    picks = np.minimum(np.arange(width), columns - 1)
+    wider = [
+        block if port.axes[COLUMNS] is None else block.take(picks, port.axes[COLUMNS])
+        for port, block in zip(found.inputs, blocks, strict=True)
+    ]
+    results = found.layout.blocks(found.invoke(wider, False, False), (rows, width))
+    spans = slice(None), slice(0, columns)
+    ports = found.layout.ports.values()
+    return [block[port.window(spans)] for port, block in zip(ports, results, strict=True)]
+
+
+def _traced_ahead(job: Job, captured: list[Any]) -> Job:
+    tiles = planner.tiles_to_trace(job) if all(job.sizes) else [job.sizes]
+
+    def trace(tile: Tile) -> Traced:
+        return Traced(job.compute, [ORIGIN, *(port.block(tile) for port in job.inputs)], captured)
+
+    traces = {tile: trace(tile) for tile in tiles}
+    for narrow in {symbolic_sizes.narrowed(job, tile) for tile in tiles} - traces.keys():
+        with contextlib.suppress(Exception):  # Not every function takes symbolic sizes.
+            traces[narrow] = trace(narrow)
+    inputs, sizes, count = job.inputs, job.sizes, len(job.inputs)
+    extra = [transfer.describe(tracer) for tracer in captured]
+    varying = frozenset().union(*(port.varying for port in (*inputs, *extra)))
+
+    def compute(origin: Any, *blocks: Any) -> list[Any]:
+        results = traces[tile_of(inputs, blocks, sizes)](blocks[count:], origin, *blocks[:count])
+        return [compat.vary(block, varying) for block in results]
+
+    return dataclasses.replace(
+        job,
+        compute=compute,
+        inputs=(*inputs, *extra),
+        outputs=tuple(dataclasses.replace(port, varying=varying) for port in job.outputs),
+        shapes=tuple(tiles),
+    )
+
+
+def _x1_is_x2(call: Call) -> Any:
+    if call.form.from_kernel:
+        return call.form.kernels(call.operands)[0].x1_is_x2
+    if call.form.alone:
+        return jnp.asarray(True)
+    return jnp.asarray(transfer.are_equal(*call.form.sets(call.operands)))
+
+
+def _computing_on(device: Any) -> contextlib.AbstractContextManager[Any]:
+    """Tracers have no device, so our functions choose their backend by the default one."""
+    if device.platform == default_device().platform:
+        return contextlib.nullcontext()
+    return jax.default_device(device)

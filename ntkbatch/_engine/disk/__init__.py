@@ -1,0 +1,1 @@
+"""Kernels in a Zarr store, which a killed call can resume."""

@@ -1,0 +1,151 @@
+"""Which devices a job runs on, and its loop spread over them with `shard_map`."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from ntkbatch._core import compat
+from ntkbatch._core.division import ceil_div
+from ntkbatch._engine.jobs.job import COLUMNS, ROWS, BlockSpec, Job, Tile
+from ntkbatch._engine.loops.loop import Loop
+from ntkbatch._engine.options import Options
+from ntkbatch._runtime.progress import Report
+
+
+def mesh_of(devices: Sequence[Any]) -> Mesh:
+    return Mesh(np.array(devices), ("devices",))
+
+
+def requested_mesh(options: Options, home: Any) -> Mesh | None:
+    """The mesh that the options name, if they name one. `home` is the device of the data."""
+    if options.mesh is not None:
+        # With automatic axes, whatever the user's are: any size may then be padded and cropped.
+        return Mesh(options.mesh.devices, options.mesh.axis_names)
+    if options.device_count <= 1:
+        return None
+    devices = jax.local_devices(backend=home.platform)
+    if options.device_count > len(devices):
+        raise ValueError(
+            f"device_count={options.device_count}, but this process has {len(devices)} "
+            f"{home.platform} device(s). Lower it, or pass `mesh=` to use other machines' devices."
+        )
+    return mesh_of(devices[: options.device_count])
+
+
+def moved_to(mesh: Any, sharding: Any) -> NamedSharding:
+    """`sharding` on the user's own mesh if that has the same axes, or else replicated."""
+    alike = isinstance(sharding, NamedSharding) and sharding.mesh.shape == mesh.shape
+    return NamedSharding(mesh, sharding.spec if alike else PartitionSpec())
+
+
+@dataclasses.dataclass(frozen=True)
+class Spread:
+    """A job on a mesh: each mesh axis splits one of the job's dimensions."""
+
+    job: Job
+    mesh: Mesh
+    names: tuple[tuple[str, ...], ...]
+    """For each dimension, the mesh axes that split it."""
+
+    @classmethod
+    def of(cls, job: Job, mesh: Mesh) -> "Spread":
+        """Gives each mesh axis the dimension that it splits with least padding.
+
+        Mapped dimensions come first, since their pieces never need to be exchanged.
+        """
+        dims = list(range(len(job.sizes) - 1, COLUMNS, -1))
+        if not job.obstacle:
+            dims += [ROWS] if job.square else [ROWS, COLUMNS]
+        left = list(job.sizes)
+        names: list[tuple[str, ...]] = [() for _ in left]
+        for name, parts in mesh.shape.items():
+            if parts > 1 and dims:
+                waste = {dim: -left[dim] % parts / left[dim] for dim in dims}
+                dim = min(dims, key=lambda dim: (waste[dim], len(names[dim])))
+                names[dim] += (name,)
+                left[dim] = ceil_div(left[dim], parts)
+        return cls(job, mesh, tuple(names))
+
+    @property
+    def shards(self) -> Tile:
+        return tuple(math.prod(self.mesh.shape[name] for name in names) for names in self.names)
+
+    def sharding(self, port: BlockSpec) -> NamedSharding:
+        """How a whole array is laid out. JAX only has shards of equal size."""
+        split = [
+            (port.shape[axis], parts)
+            for axis, parts in zip(port.axes, self.shards, strict=True)
+            if axis is not None
+        ]
+        if all(size % parts == 0 for size, parts in split):
+            return NamedSharding(self.mesh, self._spec(port))
+        pieces = {a: math.gcd(port.shape[a], self.mesh.size) for a in port.axes if a is not None}
+        axis = max(pieces, key=pieces.__getitem__)
+        mesh = Mesh(self.mesh.devices.reshape(pieces[axis], -1), ("shards", "copies"))
+        return NamedSharding(mesh, PartitionSpec(*[None] * axis, "shards"))
+
+    def bytes_per_device(self, port: BlockSpec) -> int:
+        return math.prod(self.sharding(port).shard_shape(port.shape)) * port.dtype.itemsize
+
+    def run(self, tile: Tile, *operands: Any, report: Report | None = None) -> list[Any]:
+        job = self.job
+
+        # Positions come in as data: jaxlib 0.4.38 fails on an `axis_index` that goes unused.
+        def share(indices: list[Any], *pieces: Any) -> list[Any]:
+            position = [i[0] if names else 0 for i, names in zip(indices, self.names, strict=True)]
+            totals = Loop(job, tile, self.shards, position).run(*pieces, report=report)
+            return [self._summed(*pair) for pair in zip(job.outputs, totals, strict=True)]
+
+        totals = compat.shard_map(
+            share,
+            self.mesh,
+            ([PartitionSpec(names or None) for names in self.names], *map(self._spec, job.inputs)),
+            [self._spec(port) for port in job.outputs],
+        )(
+            [jnp.arange(parts, dtype=jnp.int32) for parts in self.shards],
+            *(
+                self._mirrored(port, self._padded(port, operand))
+                for port, operand in zip(job.inputs, operands, strict=True)
+            ),
+        )
+        return [
+            lax.slice(self._mirrored(port, total), (0,) * len(port.shape), port.shape)
+            for port, total in zip(job.outputs, totals, strict=True)
+        ]
+
+    def _spec(self, port: BlockSpec) -> PartitionSpec:
+        by_axis = dict(zip(port.axes, self.names, strict=True))
+        return PartitionSpec(*(by_axis.get(axis) or None for axis in range(len(port.shape))))
+
+    def _padded(self, port: BlockSpec, array: Any) -> Any:
+        """Data are padded with their last example, and cotangents with zeros."""
+        for dim, (axis, once) in enumerate(zip(port.axes, port.once, strict=True)):
+            parts = self.shards[ROWS if self.job.square and dim == COLUMNS else dim]
+            if axis is not None and (missing := -port.shape[axis] % parts):
+                # Not by concatenating, which jaxlib 0.4.38 gets wrong for some shardings.
+                size, widths = port.shape[axis], [(0, 0, 0)] * len(port.shape)
+                widths[axis] = 0, missing, 0
+                if once:
+                    array = lax.pad(array, jnp.zeros((), array.dtype), widths)
+                else:
+                    array = array.take(np.minimum(np.arange(size + missing), size - 1), axis)
+        return array
+
+    def _mirrored(self, port: BlockSpec, array: Any) -> Any:
+        """Each device computes half of its own rows; one exchange supplies the other half."""
+        if not port.mirror or self.shards[ROWS] == 1:
+            return array
+        sharding = NamedSharding(self.mesh, self._spec(port))
+        return array + lax.with_sharding_constraint(array.transpose(port.mirror), sharding)
+
+    def _summed(self, port: BlockSpec, total: Any) -> Any:
+        absent = [names for axis, names in zip(port.axes, self.names, strict=True) if axis is None]
+        names = tuple(name for group in absent for name in group)
+        return lax.psum(total, names).astype(port.dtype) if names else total

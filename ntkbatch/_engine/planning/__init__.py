@@ -1,0 +1,1 @@
+"""Measures a job, and chooses its strategy and its tile."""

@@ -1,0 +1,200 @@
+"""A job's tiles as a loop on the host, which reads, computes and hands on one tile at a time."""
+
+import collections
+import itertools
+import logging
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ntkbatch._engine.jobs import tiling, transfer
+from ntkbatch._engine.jobs.job import COLUMNS, ROWS, BlockSpec, Job, Tile
+from ntkbatch._engine.options import BATCH_ONLY
+from ntkbatch._engine.planning.planner import Prepared
+from ntkbatch._runtime.memory import MemoryBudgetError
+
+Region = tuple[range, ...]
+"""A box of entries: one range along each of a job's dimensions."""
+_ALIGNMENT = 64
+
+
+def whole(job: Job) -> Region:
+    return tuple(map(range, job.sizes))
+
+
+def cut(job: Job, region: Region, tile: Tile) -> Iterator[Region]:
+    """`region` in pieces no larger than `tile`, without those below a triangle's diagonal."""
+    rows, columns, *values = (
+        [span[start : start + side] for start in range(0, len(span), side)]
+        for span, side in zip(region, tile, strict=True)
+    )
+    for *rest, row, column in itertools.product(*values, rows, columns):
+        if not (job.triangle and column.start < row.start):
+            yield (row, column, *rest)
+
+
+def area(region: Region) -> int:
+    return math.prod(map(len, region))
+
+
+def _within(piece: Region, starts: Sequence[int]) -> list[slice]:
+    """Where `piece` lies in a box that begins at `starts`."""
+    return [slice(p.start - start, p.stop - start) for p, start in zip(piece, starts, strict=True)]
+
+
+class Canvas:
+    """Host arrays that cover a region of a job's outputs, filled tile by tile."""
+
+    def __init__(self, job: Job, region: Region) -> None:
+        self._job, self._region = job, region
+        sides = [len(span) for span in region]
+        self.arrays = [_aligned_zeros(port.block_shape(sides), port.dtype) for port in job.outputs]
+        self.missing = area(region)
+
+    def paint(self, piece: Region, blocks: Sequence[np.ndarray]) -> None:
+        job, region = self._job, self._region
+        spans = _within(piece, [span.start for span in region])
+        image = [spans[COLUMNS], spans[ROWS], *spans[2:]]
+        on_diagonal = piece[ROWS] == piece[COLUMNS]
+        reflects = job.triangle and region[ROWS] == region[COLUMNS] and not on_diagonal
+        for port, array, block in zip(job.outputs, self.arrays, blocks, strict=True):
+            if _speaks_for(job, port, piece):
+                if port.is_sum:
+                    block = block + array[port.window(spans)]
+                if port.mirror and on_diagonal:
+                    block = block / 2 + block.transpose(port.mirror) / 2
+                array[port.window(spans)] = block
+                if port.mirror and reflects:
+                    array[port.window(image)] = block.transpose(port.mirror)
+        self.missing -= area(piece) * (2 if reflects else 1)
+
+
+def _speaks_for(job: Job, port: BlockSpec, piece: Region) -> bool:
+    """Of the pieces that share a block which counts once, whether this is the one that counts."""
+    leads = [part.start == 0 for part in piece]
+    if job.triangle:
+        leads[COLUMNS] = piece[ROWS] == piece[COLUMNS]
+    dims = zip(leads, port.axes, port.once, strict=True)
+    return all(lead for lead, axis, once in dims if axis is None and once)
+
+
+def _aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """JAX's CPU backend adopts an array so aligned without copying it."""
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.zeros(size + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+class Stream:
+    """Computes regions in turn on the local devices, shrinking its tile if memory runs out."""
+
+    def __init__(self, job: Job, prepared: Prepared, operands: Sequence[Any]) -> None:
+        self._job, self._prepared, self._tile = job, prepared, prepared.tile
+        self._operands = [_sliceable(job, operand) for operand in operands]
+        self._devices = itertools.cycle(prepared.devices)
+        self._blocks: dict[tuple[int, Any], tuple[Any, Any]] = {}
+
+    def run(self, regions: Iterable[Region]) -> Iterator[tuple[Region, list[np.ndarray]]]:
+        """Yields pieces that together cover `regions`, each with its block of every output."""
+        waiting = iter(regions)
+        pieces: Iterator[Region] = iter(())
+        flight: collections.deque[list[Any]] = collections.deque()
+        depth = len(self._prepared.devices)
+        while True:
+            piece = next(pieces, None)
+            if piece is None and (region := next(waiting, None)) is not None:
+                pieces = cut(self._job, region, self._tile)
+                continue
+            if piece is None and not flight:
+                return
+            try:
+                if piece is not None:
+                    flight.append([piece])
+                    flight[-1] += self._launch(piece)
+                if piece is not None and len(flight) <= depth:
+                    continue
+                blocks = self._fetch(*flight[0])
+            except (MemoryError, jax.errors.JaxRuntimeError) as error:
+                self._shrink(error)
+                waiting = itertools.chain([entry[0] for entry in flight], pieces, waiting)
+                pieces = iter(())
+                flight.clear()
+                continue
+            yield flight.popleft()[0], blocks
+
+    def _launch(self, piece: Region) -> tuple[list[int], Sequence[Any]]:
+        """Starts a full tile that covers `piece`, so that one compiled shape serves."""
+        job, tile, device = self._job, self._tile, next(self._devices)
+        starts = [
+            min(part.start, size - side)
+            for part, size, side in zip(piece, job.sizes, tile, strict=True)
+        ]
+        spans = [slice(start, start + side) for start, side in zip(starts, tile, strict=True)]
+        blocks = [
+            self._masked(i, port, spans, piece)
+            if any(port.once)
+            else self._block(i, port, spans, device)
+            for i, port in enumerate(job.inputs)
+        ]
+        origin = np.array(starts[:2], np.int32)
+        if self._prepared.plan.strategy == BATCH_ONLY:
+            return starts, job.compute(origin, *blocks)
+        return starts, self._prepared.programs.one_tile(tile, device)(origin, *blocks)
+
+    def _block(self, index: int, port: BlockSpec, spans: list[slice], device: Any) -> Any:
+        window = port.window(spans) if port.shape else ...
+        last_window, block = self._blocks.get((index, device), (None, None))
+        if window != last_window:
+            block = transfer.read(self._operands[index], port, window)
+            if not self._job.untraceable:
+                block = jax.device_put(block, device)
+            self._blocks[index, device] = window, block
+        return block
+
+    def _masked(self, index: int, port: BlockSpec, spans: list[slice], piece: Region) -> np.ndarray:
+        """A block that counts once: zero wherever the tile reaches beyond its piece."""
+        block = np.zeros(port.block_shape(self._tile), port.dtype)
+        if _speaks_for(self._job, port, piece):
+            inside = port.window([slice(part.start, part.stop) for part in piece])
+            place = port.window(_within(piece, [span.start for span in spans]))
+            block[place] = transfer.read(self._operands[index], port, inside)
+        return block
+
+    def _fetch(self, piece: Region, starts: list[int], results: Sequence[Any]) -> list[np.ndarray]:
+        spans = _within(piece, starts)
+        return [
+            np.asarray(block)[port.window(spans)]
+            for port, block in zip(self._job.outputs, results, strict=True)
+        ]
+
+    def _shrink(self, error: Exception) -> None:
+        exhausted = "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower()
+        if not (exhausted or isinstance(error, MemoryError)):
+            raise error
+        pairs = math.prod(self._tile)
+        smaller = [t for t in tiling.ladder(self._job, self._tile) if 2 * math.prod(t) <= pairs + 1]
+        if not smaller or pairs == 1:
+            raise MemoryBudgetError(
+                "The device ran out of memory even for the smallest tile. Free what else is on "
+                "it, or use smaller examples."
+            ) from error
+        logging.getLogger("ntkbatch").warning(
+            "The device ran out of memory; going on with tiles of %s.", smaller[-1]
+        )
+        self._tile = smaller[-1]
+        self._blocks.clear()
+
+
+def _sliceable(job: Job, operand: Any) -> Any:
+    """NumPy slices a CPU array in place, and far sooner than JAX dispatches a slice."""
+    on_cpu = (
+        isinstance(operand, jax.Array)
+        and isinstance(operand.dtype, np.dtype)
+        and operand.ndim
+        and [device.platform for device in operand.devices()] == ["cpu"]
+    )
+    return np.asarray(operand) if on_cpu and not job.untraceable else operand

@@ -1,0 +1,113 @@
+"""A kernel function with the options of `batch`: the engine as sweeps and prediction see it."""
+
+import dataclasses
+import functools
+import inspect
+import pathlib
+from collections.abc import Callable, Hashable
+from typing import Any, Self
+
+import jax
+
+from ntkbatch._core import cache, compat
+from ntkbatch._core.traits import KernelFunction
+from ntkbatch._engine.analysis import call, tiled_call
+from ntkbatch._engine.analysis.tiled_call import Bound
+from ntkbatch._engine.disk import writing
+from ntkbatch._engine.options import Options
+from ntkbatch._engine.running import execution, primitive
+from ntkbatch._runtime.devices import device_of
+
+_JITTED: Any = type(jax.jit(abs))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Tiler:
+    """Call it as you would `kernel_fn`."""
+
+    kernel_fn: Callable[..., Any]
+    options: Options
+    out: pathlib.Path | None = None
+    added: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """Keywords that every call gets."""
+    programs: cache.ProgramCache = dataclasses.field(default_factory=cache.ProgramCache)
+    """Those of a user's function. Ours share theirs with every function of their structure."""
+
+    @functools.cached_property
+    def function(self) -> Callable[..., Any]:
+        """One of our kernel functions from under `jit` and `partial`, or else `kernel_fn`."""
+        return _unwrapped(self.kernel_fn)[0]
+
+    @functools.cached_property
+    def keywords(self) -> dict[str, Any]:
+        """What `function` is given in every call."""
+        return _unwrapped(self.kernel_fn)[1] | self.added
+
+    def with_function(self, kernel_fn: Callable[..., Any]) -> Self:
+        return dataclasses.replace(self, kernel_fn=kernel_fn, programs=cache.ProgramCache())
+
+    def with_options(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, options=dataclasses.replace(self.options, **changes))
+
+    def with_store(self, out: pathlib.Path | None) -> Self:
+        return dataclasses.replace(self.with_options(to_disk=out is not None), out=out)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        bound = self.bind(args, kwargs)
+        if self.out is not None:
+            return writing.write(self.out, {}, [bound])
+        run = primitive.bind if bound.traced else execution.execute
+        return bound.tiled.layout.assemble(run(bound.tiled.job, bound.operands), bound.x1_is_x2)
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any], runs: bool = True) -> Bound:
+        """The call with these arguments, read and ready to run."""
+        function = self.function
+        parts = call.split(function, args, self.keywords | kwargs, self._data_names)
+        traced = compat.is_tracing()
+        programs = self.programs
+        if isinstance(function, KernelFunction):
+            programs = cache.programs_for(function, jax.tree.structure(function))
+        key = self._key(parts, traced)
+        captured: list[Any] = []
+        found = programs.get(key)
+        if found is None:
+            found, captured = tiled_call.draw(parts, self.options, traced)
+            # What was learnt by running a function holds only for the arguments that it ran with.
+            ran = found.job.untraceable and call.Role.SHARED in parts.form.roles
+            if key is not None and not captured and not ran:
+                programs[key] = found
+        if traced and self.out is not None:
+            raise ValueError(
+                "`out=` writes to disk, which cannot be done under `jit`, `vmap` or `grad`. Call "
+                "it outside them; for many networks, use `sweep(..., out=...)`."
+            )
+        operands, x1_is_x2 = found.operands(parts, captured, runs)
+        return Bound(parts, found, operands, x1_is_x2, traced)
+
+    def _key(self, parts: call.Call, traced: bool) -> Hashable | None:
+        key = parts.key()
+        context = compat.tracing_context(), device_of(*parts.operands), parts.is_pinned()
+        return key and (key, self.options, traced, context)
+
+    def _data_names(self) -> tuple[str, str]:
+        try:
+            parameters = inspect.signature(self.function).parameters.values()
+        except (TypeError, ValueError):
+            return "x1", "x2"
+        names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        return ("x1", "x2") if len(names) < 2 or "x1" in names else (names[0], names[1])
+
+
+def _unwrapped(function: Any) -> tuple[Any, dict[str, Any]]:
+    """One of our kernel functions from under `jit` and `partial`, or else `function` itself."""
+    inner: Any = function
+    keywords: dict[str, Any] = {}
+    while not isinstance(inner, KernelFunction):
+        if isinstance(inner, functools.partial) and not inner.args:
+            keywords = inner.keywords | keywords
+            inner = inner.func
+        elif type(inner) is _JITTED:
+            inner = inner.__wrapped__
+        else:
+            return function, {}
+    return inner, keywords

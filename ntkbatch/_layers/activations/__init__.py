@@ -1,0 +1,1 @@
+"""Functions applied to each entry of a Gaussian input, one family to a file."""

@@ -1,0 +1,147 @@
+"""Activations that the user defines, by a formula for their kernel or by the function alone."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ntkbatch._core import arguments
+from ntkbatch._core.sameness import pin
+from ntkbatch._layers.activations.activation import Pointwise
+from ntkbatch._network.state import KernelState
+from ntkbatch._network.static_function import StaticFunction
+from ntkbatch._program import angles, ops
+from ntkbatch._program.pair import Pair
+
+Function = Callable[..., Any]
+
+
+class UserDefined(Pointwise):
+    _opaque = True
+    fn: Any
+
+    def _set_functions(self, **functions: Function | None) -> None:
+        for name, function in functions.items():
+            if function is not None and not callable(function):
+                raise TypeError(f"`{name}` must be a function, but is {function!r}.")
+            self._set(**{name: None if function is None else StaticFunction(function)})
+
+    def _forward(self, params: Any, x: Array) -> Array:
+        if self.fn is None:
+            raise NotImplementedError("This Elementwise has no `apply_fn`. Give it `fn`.")
+        return _each(self.fn, x)
+
+
+class Elementwise(UserDefined):
+    """An activation given by its kernel. All three functions take and return scalars.
+
+    Args:
+        fn: The activation f. Only `apply_fn` needs it.
+        nngp_fn: Maps (K, q1, q2) to E[f(u) f(v)]. Only `kernel_fn` needs it.
+        d_nngp_fn: Maps (K, q1, q2) to E[f'(u) f'(v)]. By default it is the derivative of `nngp_fn`
+            in K, which is the same by Price's theorem.
+    """
+
+    nngp_fn: Any
+    d_nngp_fn: Any
+
+    def __init__(
+        self,
+        fn: Function | None = None,
+        nngp_fn: Function | None = None,
+        d_nngp_fn: Function | None = None,
+    ) -> None:
+        if fn is None and nngp_fn is None:
+            raise ValueError(
+                "Elementwise needs `fn` for `apply_fn`, `nngp_fn` for `kernel_fn`, or both."
+            )
+        self._set_functions(fn=fn, nngp_fn=nngp_fn, d_nngp_fn=d_nngp_fn)
+
+    def _describe(self, k: KernelState, who: str) -> dict[str, Any]:
+        static = super()._describe(k, who)
+        if self.nngp_fn is None:
+            raise NotImplementedError(
+                f"{who} has no kernel. Give it `nngp_fn`, or use ElementwiseNumerical."
+            )
+        return static
+
+    def _expectations(self, pair: Pair) -> tuple[Array, Array]:
+        functions = self.nngp_fn, self.d_nngp_fn or _slope(self.nngp_fn)
+        # Rounding must not make K^2 exceed q1 q2: formulas take the root of the difference.
+        same = angles.coincide(pair.gap, pair.q1, pair.q2)
+        cov, q2 = (pin(a, jnp.where(same, pair.q1, a)) for a in (pair.cov, pair.q2))
+        value, slope = (_each(f, cov, pair.q1, q2) for f in functions)
+        return value.astype(pair.cov.dtype), slope.astype(pair.cov.dtype)
+
+
+class ElementwiseNumerical(UserDefined):
+    """Any smooth activation, with its kernel by Gauss-Hermite quadrature.
+
+    For independent standard x and y, u = sqrt(q1) x and v = sqrt(q2) (x cos t + y sin t) (Han et
+    al., 2022). The error grows with the variance, and is large if `fn` has a kink.
+
+    Args:
+        fn: The activation, from a scalar to a scalar.
+        deg: The number of nodes for each of x and y. The work grows as its square.
+        df: The derivative of `fn`. By default JAX finds it.
+    """
+
+    deg: int
+    df: Any
+
+    def __init__(self, fn: Function, deg: int, df: Function | None = None) -> None:
+        if fn is None:
+            raise TypeError("`fn` must be a function, but is None.")
+        self._set_functions(fn=fn, df=df)
+        self._set(deg=arguments.positive("deg", deg))
+
+    def _expectations(self, pair: Pair) -> tuple[Array, Array]:
+        dtype, functions = pair.cov.dtype, (self.fn, self.df or _slope(self.fn))
+        s1, s2 = angles.root(pair.q1), angles.root(pair.q2)
+        along, across = s2 * pair.cosine, s2 * pair.sine
+
+        def terms(node: Array) -> list[Array]:
+            x, y, weight = node
+            u, v = s1 * x, along * x + across * y
+            return [(weight * _each(f, u) * _each(f, v)).astype(dtype) for f in functions]
+
+        def add(sums: list[Array], node: Array) -> tuple[list[Array], None]:
+            return jax.tree.map(jnp.add, sums, terms(node)), None
+
+        # One node at a time, so that memory does not grow with `deg`. The first is not in the
+        # loop, whose carry then varies under `shard_map` as the function's own data do.
+        first, *rest = nodes = _nodes(self.deg).astype(dtype)
+        step = jax.checkpoint(add, prevent_cse=False)
+        value, slope = lax.scan(step, terms(first), nodes[1:])[0] if rest else terms(first)
+        # Where a variance is 0 the angle is fixed, and so misses the derivative in K.
+        return value + jnp.where(s1 * s2 == 0, pair.cov * slope, 0), slope
+
+    def _lower(self, k: KernelState) -> ops.Op | str:
+        return "has no closed form"
+
+
+def _nodes(deg: int) -> np.ndarray:
+    """Rows (x, y, weight) for two standard normal variables, small weights first."""
+    # Golub and Welsch (1969): the nodes are the eigenvalues of the three-term recurrence.
+    points, vectors = np.linalg.eigh(np.diag(np.sqrt(np.arange(1.0, deg)), -1))
+    weights = np.outer(vectors[0] ** 2, vectors[0] ** 2)
+    rows = np.stack([*np.meshgrid(points, points, indexing="ij"), weights], -1).reshape(-1, 3)
+    return rows[np.argsort(rows[:, 2])]
+
+
+def _slope(function: Function) -> Function:
+    """The derivative in the first argument."""
+    return jax.grad(lambda x, *rest: jnp.asarray(function(x, *rest)).astype(x.dtype))
+
+
+def _each(function: Function, *arrays: Array) -> Array:
+    """A function of scalars, at every entry of arrays that broadcast."""
+    broadcast = jnp.broadcast_arrays(*arrays)
+    result = jax.vmap(lambda *scalars: function(*scalars))(*(a.ravel() for a in broadcast))
+    if getattr(result, "shape", None) != (math.prod(broadcast[0].shape),):
+        raise ValueError(f"An activation's functions must return one scalar; {function!r} doesn't.")
+    return result.reshape(broadcast[0].shape)

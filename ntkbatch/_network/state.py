@@ -1,0 +1,168 @@
+"""What passes from layer to layer: a kernel, or in a dry run only its description."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ntkbatch._core import covariance, symbolic
+from ntkbatch._core.kernel import MATRICES, Kernel
+from ntkbatch._core.sameness import pin
+from ntkbatch._program import ops
+
+Shape = tuple[int, ...]
+
+# Among a state's `weights`, these say that its channels are not all alike in distribution.
+RAW, UNEVEN = "the input", "channels of unequal variance"
+# Before one of them, this says that the state may or may not be independent of those weights.
+PERHAPS = "perhaps "
+
+
+@dataclasses.dataclass
+class Context:
+    """What all the states of one call share: its keywords, and what the layers note about it."""
+
+    keywords: dict[str, Any] = dataclasses.field(default_factory=dict)
+    compares_sets: bool = False
+    obstacle: str | None = None
+    """See `Traits` for these two."""
+    whole_positions: str | None = None
+    """A layer that needs the input's mask to hide all channels of a position or none."""
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelState(Kernel):
+    """A `Kernel` inside a network. In a dry run, which checks and lowers it, arrays are None.
+
+    Attributes:
+        same: Which pairs of examples have identical outputs, (n1, n2).
+        origin: The layer that last decided `is_gaussian`, for error messages.
+        weights: The places of the layers whose weights each channel last came through. Flows
+            that share none are independent.
+        centred: Whether the outputs have mean zero although they are not Gaussian.
+        uncorrelated: Whether unequal positions are known to have covariance zero.
+        who: The layer at work, for error messages.
+        coefficients: What a layer with weights uses in place of its own, if the kernel has a unit.
+        program: In a dry run, the operations that lead here from the input, or a clause that
+            says why there are none.
+    """
+
+    same: Any = None
+    origin: str = "the input"
+    weights: frozenset[str] = frozenset()
+    program: ops.Program | str = ()
+    centred: bool = False
+    uncorrelated: bool = False
+    who: str = ""
+    coefficients: ops.Op | None = None
+    context: Context = dataclasses.field(default_factory=Context)
+
+    def replace(self, **changes: Any) -> Self:
+        # Several times faster than `dataclasses.replace`, and called for every layer.
+        state = object.__new__(type(self))
+        state.__dict__.update(self.__dict__, **changes)
+        return state
+
+    @property
+    def is_dry(self) -> bool:
+        return self.nngp is None
+
+    @property
+    def spatial(self) -> Shape:
+        """The sizes of the spatial axes."""
+        others = (self.batch_axis, self.channel_axis)
+        return tuple(size for axis, size in enumerate(self.shape1) if axis not in others)
+
+    @property
+    def has_mean_zero(self) -> bool:
+        return self.is_gaussian or self.centred
+
+    @property
+    def is_square(self) -> bool:
+        """Whether x1 and x2 have the same spatial sizes."""
+        return all(self.shape1[axis] == self.shape2[axis] for axis in covariance.spatial_axes(self))
+
+    def require_square(self, who: str) -> None:
+        if not self.is_square:
+            raise ValueError(
+                f"{who} pairs equal positions, but its inputs for x1 and x2 have different "
+                f"spatial sizes: their shapes are {self.shape1} and {self.shape2}. Pad one set to "
+                "match the other, or pool globally first."
+            )
+
+    def hidden(self, mask1: Any, mask2: Any) -> Self:
+        """With these masks, and zeros for the positions at which they hide every channel."""
+        return self.replace(**covariance.masked(self, mask1, mask2))
+
+    def with_examples_mixed(self) -> Self:
+        """After a linear map of the batch axis: only equal sets still have identical outputs."""
+        n1, n2 = self.nngp.shape[:2]
+        equal: Any = False
+        rows, columns = self.same.shape
+        if symbolic.may_equal([rows], [columns]):
+            square = symbolic.value(rows) == symbolic.value(columns)
+            equal = square & (self.same | ~jnp.eye(rows, columns, dtype=bool)).all()
+        return self.replace(same=jnp.eye(n1, n2, dtype=bool) & equal)
+
+    def map(self, linear: Callable[[Array], Array]) -> Self:
+        """Applies a linear map of the spatial axes to every matrix. A 0-d zero NTK stays so."""
+        matrices = {name: getattr(self, name) for name in MATRICES}
+        return self.replace(
+            **{name: linear(m) for name, m in matrices.items() if m is not None and m.ndim}
+        )
+
+    def variances(self, cov: Array) -> Array:
+        """The variance at each example and position, (n, *spatial), from `cov1` or `cov2`."""
+        cov = self.of_each_example(cov)
+        return cov if self.diagonal_spatial else spatial_diagonal(cov, len(self.spatial))
+
+    def pinned(self) -> Self:
+        """Makes the NNGP of identical examples equal their own covariance, to the last bit."""
+        if self.same is None or not self.is_square:
+            return self
+        first = self.of_each_example(self.cov1)
+        second = first if self.cov2 is None else self.of_each_example(self.cov2)
+        same = self.same.reshape(self.same.shape + (1,) * (self.nngp.ndim - 2))
+        # The two may differ by rounding. The larger is symmetric, and never makes a cosine < 1.
+        own = jnp.maximum(first[:, None], second[None])
+        return self.replace(nngp=pin(self.nngp, jnp.where(same, own, self.nngp)))
+
+    def of_each_example(self, cov: Array) -> Array:
+        """`cov1` or `cov2` with one batch axis."""
+        return cov if self.diagonal_batch else jnp.moveaxis(jnp.diagonal(cov), -1, 0)
+
+
+def spatial_diagonal(matrix: Array, count: int) -> Array:
+    """Turns the last `count` pairs of axes, (H, H, W, W), into their diagonals, (H, W)."""
+    lead = matrix.ndim - 2 * count
+    sides = matrix.shape[lead::2]
+    flat = matrix.reshape(*matrix.shape[:lead], *(side * side for side in sides))
+    strides = (1,) * lead + tuple(side + 1 for side in sides)
+    return lax.slice(flat, (0,) * flat.ndim, flat.shape, strides)
+
+
+def at_equal_positions(matrix: Array, count: int) -> Array:
+    """True where the last `count` pairs of axes have equal indices. Broadcasts to `matrix`."""
+    lead = matrix.ndim - 2 * count
+    grid = np.indices((1,) * lead + matrix.shape[lead:], sparse=True)
+    equal = jnp.ones((1,) * matrix.ndim, bool)
+    for rows, columns in zip(grid[lead::2], grid[lead + 1 :: 2], strict=True):
+        equal &= rows == columns
+    return equal
+
+
+def spread(first: Array, second: Array, *, batch: bool, spatial: bool) -> tuple[Array, Array]:
+    """Reshapes two (n, *spatial) arrays to broadcast as the two sides of a kernel's entries.
+
+    `batch` and `spatial` say which of the kernel's axes come in pairs.
+    """
+    paired = (batch,) + (spatial,) * (first.ndim - 1)
+
+    def side(values: Array, step: int) -> Array:
+        axes = zip(values.shape, paired, strict=True)
+        return values.reshape([s for n, pair in axes for s in ((n, 1)[::step] if pair else (n,))])
+
+    return side(first, 1), side(second, -1)

@@ -1,0 +1,1 @@
+"""The operations that a network lowers to, and what every backend knows about them."""

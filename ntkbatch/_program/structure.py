@@ -1,0 +1,140 @@
+"""What a program's classes and static fields say: its shapes, its work and its repeats."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ntkbatch._core.types import Shape
+from ntkbatch._program import ops
+from ntkbatch._program.ops import Loop, Op, Program
+
+
+def walk(program: Program) -> Iterator[Op]:
+    """Every operation, at any depth of nesting."""
+    for op in program:
+        yield op
+        if isinstance(op, ops.Sum):
+            for branch in op.branches:
+                yield from walk(branch)
+        elif isinstance(op, Loop):
+            yield from walk(op.body)
+
+
+def pools(program: Program) -> bool:
+    """Whether `program` reads the covariance of two different positions."""
+    return any(isinstance(op, ops.AvgPool | ops.GlobalAvgPool) for op in walk(program))
+
+
+def last_pool(program: Program) -> int:
+    """The index of the last operation that pools, or -1."""
+    return next((i for i in reversed(range(len(program))) if pools(program[i : i + 1])), -1)
+
+
+def activates_after_pool(program: Program) -> bool:
+    """Whether an activation may read variances that a pool has made."""
+    pooled = False
+    for op in program:
+        activates = any(isinstance(o, ops.ABRelu | ops.Erf | ops.Pointwise) for o in walk((op,)))
+        pooled = pooled or pools((op,))
+        if pooled and activates:
+            return True
+    return False
+
+
+def spatial_after(program: Program, spatial: Shape) -> Shape:
+    """The spatial shape that `program` makes of `spatial`."""
+    for op in program:
+        if isinstance(op, ops.Affine | ops.AvgPool) and op.window is not None:
+            spatial = tuple(op.window.places(i, length) for i, length in enumerate(spatial))
+        elif isinstance(op, ops.Flatten | ops.GlobalAvgPool):
+            spatial = ()
+        elif isinstance(op, ops.Sum):
+            spatial = spatial_after(op.branches[0], spatial)
+    return spatial
+
+
+def entries_visited(program: Program, spatial: Shape, full: bool = False) -> int:
+    """For one pair of examples, the kernel's entries summed over the operations that read them."""
+    count, last = 0, last_pool(program)
+    for index, op in enumerate(program):
+        both = full or index <= last
+        if isinstance(op, ops.Sum):
+            count += sum(entries_visited(branch, spatial, both) for branch in op.branches)
+        elif isinstance(op, Loop):
+            count += op.count * entries_visited(op.body, spatial, both)
+        else:
+            count += math.prod(spatial) ** (2 if both else 1)
+        spatial = spatial_after((op,), spatial)
+    return count
+
+
+def fold(program: Program, spatial: Shape, dtype: Any) -> Program:
+    """`program` with its repeats as `Loop`s and its coefficients as arrays of `dtype`."""
+    if any(isinstance(op, Loop) for op in walk(program)):
+        return program
+    kinds: dict[Any, int] = {}
+    codes = [kinds.setdefault(jax.tree.structure(op), len(kinds)) for op in program]
+    folded: list[Op] = []
+    start = 0
+    while start < len(program):
+        op = program[start]
+        # A loop that starts at an activation carries one array fewer: the activation reads the
+        # gap, not the NNGP.
+        period, count = (1, 1) if _precedes_relu(program, start) else _repeat(codes, start)
+        block = program[start : start + period]
+        if count > 1 and spatial_after(block, spatial) == spatial:
+            copies = [program[start + i * period :][:period] for i in range(count)]
+            body = jax.tree.map(lambda *values: _stack(values, dtype), *copies)
+            folded.append(Loop(fold(body, spatial, dtype), count))
+            start += period * count
+            continue
+        if isinstance(op, ops.Sum):
+            folded.append(ops.Sum(tuple(fold(branch, spatial, dtype) for branch in op.branches)))
+        else:
+            folded.append(jax.tree.map(lambda value: _cast(value, dtype), op))
+        spatial = spatial_after((op,), spatial)
+        start += 1
+    return tuple(folded)
+
+
+def _precedes_relu(program: Program, index: int) -> bool:
+    return (
+        isinstance(program[index], ops.Affine)
+        and index + 1 < len(program)
+        and isinstance(program[index + 1], ops.ABRelu)
+    )
+
+
+def _repeat(codes: list[int], start: int) -> tuple[int, int]:
+    """The period and count of the repeat at `start` that saves the most operations."""
+    best, saved = (1, 1), 0
+    remaining = len(codes) - start
+    for period in range(1, remaining // 2 + 1):
+        if remaining - period <= saved:
+            break
+        matched = 0
+        while period + matched < remaining and (
+            codes[start + matched] == codes[start + period + matched]
+        ):
+            matched += 1
+        if matched // period * period > saved:
+            best, saved = (period, matched // period + 1), matched // period * period
+    return best
+
+
+def _cast(value: Any, dtype: Any) -> Any:
+    return (jnp if isinstance(value, jax.Array) else np).asarray(value, dtype)
+
+
+def _stack(values: tuple[Any, ...], dtype: Any) -> Any:
+    """Stacks along a new last axis, so that the axes of enclosing loops stay in front."""
+    first = values[0]
+    if not any(isinstance(value, jax.Array) for value in values):
+        return np.stack([np.asarray(value, dtype) for value in values], axis=-1)
+    if all(value is first for value in values):
+        return jnp.broadcast_to(_cast(first, dtype)[..., None], (*first.shape, len(values)))
+    return jnp.stack([_cast(value, dtype) for value in values], axis=-1)

@@ -1,0 +1,1 @@
+"""The machine that a call runs on: its devices, memory, processes and terminal."""

@@ -1,0 +1,32 @@
+import jax
+import pytest
+from support.kernels import examples, mlp
+
+import ntkbatch as nb
+from ntkbatch._runtime import progress
+
+X = examples(12, 3)
+CALLS = {
+    "rolled": lambda **o: nb.batch(mlp().kernel_fn, 2, 1, **o)(X, None, "ntk"),
+    "host loop": lambda **o: nb.batch(mlp().kernel_fn, 2, 1, strategy="jit-before-batch", **o)(
+        X, None, "ntk"
+    ),
+    "mesh": lambda **o: nb.batch(mlp().kernel_fn, 2, 2, **o)(X, None, "ntk"),
+    "jit": lambda **o: jax.jit(nb.batch(mlp().kernel_fn, 2, **o), static_argnums=2)(X, None, "ntk"),
+}
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_a_bar_counts_every_tile_when_asked_for(call, capsys):
+    with jax.default_device(jax.devices("cpu")[0]):
+        call(progress=True).block_until_ready()
+    assert "21/21" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("wait", "show", "shown"), [(3600, "auto", False), (0, "auto", True), (0, False, False)]
+)
+def test_only_a_slow_call_gets_a_bar_by_default(monkeypatch, capsys, wait, show, shown):
+    monkeypatch.setattr(progress, "QUIET_SECONDS", wait)
+    CALLS["host loop"](progress=show)
+    assert ("21/21" in capsys.readouterr().err) == shown
