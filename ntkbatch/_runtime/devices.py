@@ -1,4 +1,4 @@
-"""Finding where data will be computed."""
+"""Finding where data will be computed, and what can be done there."""
 
 import os
 
@@ -23,6 +23,19 @@ def device_of(*arrays: object) -> Device:
         if getattr(array, "committed", False):
             return min(array.sharding.addressable_devices, key=lambda device: device.id)
     return default_device()
+
+
+def has_float64(platform: str) -> bool:
+    """Whether devices of this platform compute in float64. A TPU only emulates a part of it."""
+    return platform.lower() not in ("tpu", "metal")
+
+
+def has_cpu_backend() -> bool:
+    """Whether JAX can put arrays and callbacks on the host. Not under `JAX_PLATFORMS=cuda`."""
+    try:
+        return bool(jax.local_devices(backend="cpu"))
+    except RuntimeError:
+        return False
 
 
 def core_count() -> int:
