@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import mlir
 
 from ntkbatch._core import compat
 from ntkbatch._core.selection import pick
@@ -66,6 +66,6 @@ _fallback_p.multiple_results = True
 _fallback_p.def_impl(_passed)
 _fallback_p.def_abstract_eval(_passed)
 mlir.register_lowering(_fallback_p, _lower)
-batching.primitive_batchers[_fallback_p] = _batched
+compat.register_batching(_fallback_p, _batched)
 compat.register_pruning(_fallback_p, _without_unused)
 compat.allow_in_shard_map(_fallback_p)

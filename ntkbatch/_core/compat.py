@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.extend.core
 import numpy as np
-from jax.interpreters import partial_eval
+from jax.interpreters import batching, partial_eval
 
 ffi: Any = importlib.import_module("jax.ffi" if hasattr(jax, "ffi") else "jax.extend.ffi")
 enable_x64: Any = importlib.import_module(
@@ -35,6 +35,21 @@ def allow_in_shard_map(primitive: Any) -> None:
         module = importlib.import_module("jax.experimental.shard_map")
         module.register_standard_rewrite(primitive)
         module.register_standard_check(primitive)
+
+
+def register_batching(primitive: Any, rule: Callable[..., tuple[object, object]]) -> None:
+    """`rule(operands, axes, **params)` gives results and their axes. Some axis is not None."""
+
+    def batched(_: object, operands: Any, axes: Any, **params: object) -> tuple[object, object]:
+        if any(axis is not None for axis in axes):
+            return rule(operands, axes, **params)
+        results = primitive.bind(*operands, **params)
+        return results, [None] * len(results) if primitive.multiple_results else None
+
+    if hasattr(batching, "fancy_primitive_batchers"):
+        batching.fancy_primitive_batchers[primitive] = batched
+    else:
+        batching.primitive_batchers[primitive] = rule
 
 
 def register_pruning(primitive: Any, rule: Callable[[list[bool], Any], Any]) -> None:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
 
 from ntkbatch._core import compat, symbolic
 
@@ -88,5 +88,5 @@ _pin_p.def_impl(lambda x, value: value)
 _pin_p.def_abstract_eval(lambda x, value: value)
 mlir.register_lowering(_pin_p, lambda context, x, value: [value])
 ad.primitive_jvps[_pin_p] = lambda primals, tangents: (pin(*primals), tangents[0])
-batching.primitive_batchers[_pin_p] = _pin_batched
+compat.register_batching(_pin_p, _pin_batched)
 compat.allow_in_shard_map(_pin_p)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
 
 from ntkbatch._core import compat
 from ntkbatch._core.node import Node
@@ -150,7 +150,7 @@ _wide_p = Primitive("ntkbatch_float64")
 _wide_p.multiple_results = True
 _wide_p.def_impl(_run)
 _wide_p.def_abstract_eval(lambda *avals, body: body.out_avals)
-batching.primitive_batchers[_wide_p] = _batched
+compat.register_batching(_wide_p, _batched)
 ad.primitive_jvps[_wide_p] = _jvp
 ad.primitive_transposes[_wide_p] = _transpose
 mlir.register_lowering(_wide_p, _lower)

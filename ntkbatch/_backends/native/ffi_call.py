@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import mlir
 
 from ntkbatch._backends.native import library
 from ntkbatch._backends.native.schedule import RECTANGLE, VARIANCES, Schedule
@@ -127,6 +127,6 @@ def _impl(*operands: Any, **parameters: Any) -> list[jax.Array]:
 _kernels_p.def_impl(_impl)
 _kernels_p.def_abstract_eval(_abstract)
 mlir.register_lowering(_kernels_p, _lower)
-batching.primitive_batchers[_kernels_p] = _batched
+compat.register_batching(_kernels_p, _batched)
 compat.register_pruning(_kernels_p, _without_unused)
 compat.allow_in_shard_map(_kernels_p)

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ntkbatch._core import compat, symbolic
@@ -139,7 +139,7 @@ def _exported(job: Job, grid: Mesh | None, operands: Sequence[Any]) -> list[Any]
 
 _tiled.def_impl(_run)
 _tiled.def_abstract_eval(_types)
-batching.primitive_batchers[_tiled] = _batch
+compat.register_batching(_tiled, _batch)
 ad.primitive_jvps[_tiled] = _jvp
 ad.primitive_transposes[_tiled] = _transpose
 mlir.register_lowering(_tiled, _lower)
