@@ -3,7 +3,7 @@
 from ntkbatch import _pickles, _version, predict, stax
 from ntkbatch._core.kernel import Kernel
 from ntkbatch._empirical.expansions import linearize, taylor_expand
-from ntkbatch._empirical.kernels import (
+from ntkbatch._empirical.kernel_fns import (
     empirical_kernel_fn,
     empirical_nngp_fn,
     empirical_ntk_fn,

@@ -16,7 +16,7 @@ from collections.abc import Callable
 
 from ntkbatch import stax
 from ntkbatch._core import arguments, get, kernel
-from ntkbatch._empirical import kernels, methods, mixed, models
+from ntkbatch._empirical import kernel_fns, methods, mixed, models
 from ntkbatch._engine import options
 from ntkbatch._engine.batch import BatchedKernel, tiler_of
 from ntkbatch._engine.planning import plan
@@ -50,7 +50,7 @@ def _of(module: types.ModuleType, names: str) -> dict[str, object]:
 _BY_FIRST_MODULE: dict[str, dict[str, object]] = {
     "_core.get": _of(get, "_rebuild"),
     "_core.kernel": _of(kernel, "Kernel"),
-    "_empirical.kernels": _of(kernels, "EmpiricalKernels EmpiricalNngp EmpiricalNtk"),
+    "_empirical.kernels": _of(kernel_fns, "EmpiricalKernels EmpiricalNngp EmpiricalNtk"),
     "_empirical.methods": _of(methods, "NtkImplementation"),
     "_empirical.mixed": _of(mixed, "Mixed"),
     "_empirical.models": _of(

@@ -11,11 +11,12 @@ import jax.numpy as jnp
 from jax.interpreters import partial_eval
 
 from ntkbatch._core import symbolic
-from ntkbatch._empirical import independence, layouts, mixed, sets
-from ntkbatch._empirical.independence import Coupled, Fact, Random, Rigid, Unproven
+from ntkbatch._empirical import channels_last, mixed, sets
+from ntkbatch._empirical.finite_network import Network
 from ntkbatch._empirical.mixed import Mixed
-from ntkbatch._empirical.network import Network
 from ntkbatch._engine.jobs import transfer
+from ntkbatch._jaxpr import independence
+from ntkbatch._jaxpr.independence import Coupled, Fact, Random, Rigid, Unproven
 
 AxisList = tuple[int | None, ...]
 _NOMINAL_SIZE = 32
@@ -117,7 +118,7 @@ def study(network: Network, data: Mixed, rows: frozenset[str], vmap_axes: Any) -
     _require_real(leaves)
     inputs, outputs = _declared(vmap_axes, data, rows, tree)
     found = Study(
-        inputs, outputs, tuple(leaves), treedef, convolves=layouts.convolves(closed.jaxpr)
+        inputs, outputs, tuple(leaves), treedef, convolves=channels_last.convolves(closed.jaxpr)
     )
     counts = _counts(data, inputs)
     agree = bool(counts) and all(count == counts[0] for count in counts)

@@ -13,12 +13,13 @@ from jax import Array, lax
 
 from ntkbatch._core import compat
 from ntkbatch._core.division import ceil_div, even_piece
-from ntkbatch._empirical import backward, layouts, terms
+from ntkbatch._empirical import channels_last
 from ntkbatch._empirical.axes import Axes
-from ntkbatch._empirical.contraction import Contraction
 from ntkbatch._empirical.examples import Examples
-from ntkbatch._empirical.tape import Tape
-from ntkbatch._empirical.terms import Dense, Local, Outer
+from ntkbatch._empirical.structured import backward, terms
+from ntkbatch._empirical.structured.contraction import Contraction
+from ntkbatch._empirical.structured.tape import Tape
+from ntkbatch._empirical.structured.terms import Dense, Local, Outer
 
 Picks = tuple[Array, ...]
 """The indices of a block's diagonal, free and traced entries."""
@@ -72,7 +73,7 @@ def nngp(pair: Sequence[Examples], every: Sequence[Axes]) -> list[Array]:
         sides = pair[:1] if pair[0] is pair[1] else pair
         return [side.outputs(side.network.weights) for side in sides]
 
-    outputs = (layouts.channels_last(forward) if pair[0].study.convolves else forward)()
+    outputs = (channels_last.rewritten(forward) if pair[0].study.convolves else forward)()
     kernels = []
     for axes, first, second in zip(every, outputs[0], outputs[-1], strict=True):
         dtype = _widest(first, second)
@@ -132,7 +133,7 @@ def _in_parts(pair: Sequence[Examples], leaf: int, axes: Axes, recipe: Recipe) -
         for group in recipe.groups or (tuple(range(len(weights))),)
     ]
     if pair[0].study.convolves:
-        blocks = list(map(layouts.channels_last, blocks))
+        blocks = list(map(channels_last.rewritten, blocks))
     if math.prod(counts) == len(blocks) == 1:
         return axes.kernel(blocks[0](*map(jnp.arange, sides)))
 

@@ -12,7 +12,7 @@ from jax import lax
 
 from ntkbatch._core import arguments, arrays, compat
 from ntkbatch._core import get as gets
-from ntkbatch._empirical.kernels import KERNELS, AxisOrAxes, empirical_kernel_fn
+from ntkbatch._empirical.kernel_fns import KERNELS, AxisOrAxes, empirical_kernel_fn
 from ntkbatch._empirical.methods import NtkImplementation
 from ntkbatch._empirical.models import library_class
 from ntkbatch._engine.batch import batch

@@ -14,9 +14,9 @@ from ntkbatch._core.traits import Traits
 from ntkbatch._empirical import examples, method_choice, methods
 from ntkbatch._empirical.axes import Axes
 from ntkbatch._empirical.examples import Examples, Study, nominal
+from ntkbatch._empirical.finite_network import Network
 from ntkbatch._empirical.methods import NtkImplementation, Recipe
 from ntkbatch._empirical.mixed import Mixed
-from ntkbatch._empirical.network import Network
 from ntkbatch._empirical.sets import Sets, per_device
 from ntkbatch._engine.planning import estimate
 from ntkbatch._engine.planning.timing import Machine

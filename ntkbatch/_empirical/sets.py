@@ -10,8 +10,8 @@ from jax import lax
 
 from ntkbatch._core import arrays, compat
 from ntkbatch._core.node import Node
+from ntkbatch._empirical.finite_network import Network
 from ntkbatch._empirical.mixed import Mixed, is_data, spread
-from ntkbatch._empirical.network import Network
 from ntkbatch._engine.analysis import call
 from ntkbatch._engine.jobs import transfer
 

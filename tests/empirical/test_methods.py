@@ -10,9 +10,9 @@ from support import finite
 from support.agreement import assert_close
 
 import ntkbatch as nb
-from ntkbatch._empirical.contraction import Contraction
 from ntkbatch._empirical.methods import Recipe
 from ntkbatch._empirical.problem import Settings
+from ntkbatch._empirical.structured.contraction import Contraction
 
 pytestmark = pytest.mark.usefixtures("x64")
 AUTO, JACOBIAN, PRODUCTS, STRUCTURED = nb.NtkImplementation

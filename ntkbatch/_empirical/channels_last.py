@@ -13,7 +13,7 @@ from jax import Array, lax
 from jax.extend.core import Literal
 
 from ntkbatch._core import compat
-from ntkbatch._empirical import links
+from ntkbatch._jaxpr import links
 
 _CONVOLUTION = "conv_general_dilated"
 
@@ -29,15 +29,15 @@ def _convolves(eqn: Any) -> bool:
     )
 
 
-def channels_last(function: Callable[..., Any]) -> Callable[..., Any]:
+def rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, with its convolutions of (N, *spatial, C) by filters (*spatial, I, O)."""
 
-    def rewritten(*args: Any) -> Any:
+    def evaluate(*args: Any) -> Any:
         closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
         results = _evaluate(closed.jaxpr, closed.consts, jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
-    return rewritten
+    return evaluate
 
 
 def _evaluate(jaxpr: Any, consts: Sequence[Any], operands: Sequence[Any]) -> list[Any]:

@@ -15,9 +15,9 @@ from jax import Array, lax
 
 from ntkbatch._core import symbolic
 from ntkbatch._core.division import ceil_div
-from ntkbatch._empirical import terms
 from ntkbatch._empirical.examples import nominal
-from ntkbatch._empirical.terms import Dense, Outer, einsum
+from ntkbatch._empirical.structured import terms
+from ntkbatch._empirical.structured.terms import Dense, Outer, einsum
 
 # What writing one entry to memory costs, and one multiply-add in a small matrix product, in
 # multiply-adds of a large one.

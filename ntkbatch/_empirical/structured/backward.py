@@ -14,9 +14,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ntkbatch._empirical import factors, links, terms
-from ntkbatch._empirical.tape import Slot, Step, Tape
-from ntkbatch._empirical.terms import Dense, Local, Outer, Term
+from ntkbatch._empirical.structured import factors, terms
+from ntkbatch._empirical.structured.tape import Slot, Step, Tape
+from ntkbatch._empirical.structured.terms import Dense, Local, Outer, Term
+from ntkbatch._jaxpr import links
 
 
 class Spreads(Exception):

@@ -10,7 +10,8 @@ from jax import lax
 from jax.extend.core import Literal
 
 from ntkbatch._core import compat
-from ntkbatch._empirical import links, strides
+from ntkbatch._empirical.structured import strides
+from ntkbatch._jaxpr import links
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from ntkbatch._core import compat
-from ntkbatch._empirical import links
+from ntkbatch._jaxpr import links
 
 _CALLS = links.CALLS | {"custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr"}
 _MIXING = links.REDUCTIONS | links.CUMULATIVE | {"dot_general", "sort"}

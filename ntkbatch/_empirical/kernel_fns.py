@@ -11,10 +11,10 @@ from ntkbatch._core import cache, compat
 from ntkbatch._core import get as gets
 from ntkbatch._core.traits import KernelFunction, Traits
 from ntkbatch._empirical import axes, methods, sets
+from ntkbatch._empirical.finite_network import Network
 from ntkbatch._empirical.methods import NtkImplementation
 from ntkbatch._empirical.mixed import Mixed, is_data
 from ntkbatch._empirical.models import Method, Model
-from ntkbatch._empirical.network import Network
 from ntkbatch._empirical.problem import Problem, Settings, full_precision
 from ntkbatch._empirical.sets import Sets
 

@@ -7,10 +7,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ntkbatch._empirical import terms
-from ntkbatch._empirical.links import others
-from ntkbatch._empirical.tape import Slot, Step
-from ntkbatch._empirical.terms import Outer
+from ntkbatch._empirical.structured import terms
+from ntkbatch._empirical.structured.tape import Slot, Step
+from ntkbatch._empirical.structured.terms import Outer
+from ntkbatch._jaxpr.links import others
 
 
 def factored(

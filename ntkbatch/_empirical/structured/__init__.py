@@ -1,0 +1,1 @@
+"""Structured derivatives: Jacobians kept as factors, and their inner products."""

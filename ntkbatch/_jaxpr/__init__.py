@@ -1,0 +1,1 @@
+"""Reading jaxprs: what their equations do to the examples."""
