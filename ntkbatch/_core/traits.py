@@ -71,6 +71,11 @@ class KernelFunction(Node, abc.ABC):
         """`_traits`, for a function that can split its own work to keep to a limit."""
         return self._traits(*args, **kwargs)
 
+    @property
+    def _takes_one_input(self) -> bool:
+        """Whether a set is known to be one array, so that a list of arrays is its rows."""
+        return False
+
     def _configured(self, settings: Any) -> "KernelFunction":
         """The same function, keeping to the `settings` of its traits."""
         return self

@@ -25,6 +25,9 @@ class Identity(Layer):
     def _requirements(self) -> Requirements:
         return Requirements(diagonal=None)
 
+    def _nesting(self, later: int | None) -> int | None:
+        return later
+
     def _kernel(self, states: Any, place: str) -> Any:
         return states
 
@@ -45,6 +48,9 @@ class FanOut(Layer):
 
     def _requirements(self) -> Requirements:
         return Requirements(diagonal=None)
+
+    def _nesting(self, later: int | None) -> int | None:
+        return later and later - 1
 
     def _kernel(self, states: Any, place: str) -> Any:
         return [states] * self.num

@@ -72,6 +72,11 @@ class serial(Combinator):
     def _requirements(self) -> Requirements:
         return functools.reduce(Requirements.then, (layer._requirements() for layer in self.layers))
 
+    def _nesting(self, later: int | None) -> int | None:
+        for layer in reversed(self.layers):
+            later = layer._nesting(later)
+        return later
+
     def _chain(self, place: str) -> Iterator[tuple[Layer, str]]:
         for layer, at in self._placed(place):
             yield from layer._chain(at)
@@ -106,6 +111,9 @@ class parallel(Combinator):
         return functools.reduce(
             Requirements.beside, (layer._requirements() for layer in self.layers)
         )
+
+    def _nesting(self, later: int | None) -> int | None:
+        return 1 + max(layer._nesting(later and later - 1) or 0 for layer in self.layers)
 
     def _branches(self, inputs: Any, place: str) -> list[tuple[Layer, str, Any]]:
         count = len(inputs) if is_several(inputs) else 1

@@ -49,6 +49,9 @@ class FanIn(Layer):
     def _requirements(self) -> Requirements:
         return Requirements(diagonal=None)
 
+    def _nesting(self, later: int | None) -> int | None:
+        return 1
+
     def _init(self, rng: Array, shape: Any, place: str) -> tuple[Any, Any]:
         self._check_flat(shape, place)
         return self._shape([tuple(one) for one in shape], self._at(place)), ()

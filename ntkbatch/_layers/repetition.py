@@ -47,6 +47,9 @@ class repeat(Layer):
             needs if self.n == 1 else needs.then(needs) if self.n else Requirements(diagonal=None)
         )
 
+    def _nesting(self, later: int | None) -> int | None:
+        return self.layer._nesting(later) if self.n else later
+
     def _init(self, rng: Array, shape: Any, place: str) -> tuple[Any, Any]:
         def params(key: Array) -> Any:
             after, found = self.layer._init(key, shape, self._inner(place))

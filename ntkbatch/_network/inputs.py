@@ -33,7 +33,7 @@ def leaves(tree: Any) -> list[Any]:
     return jax.tree.leaves(tree, is_leaf=is_kernel)
 
 
-def checked(x1: Any, x2: Any) -> tuple[Any, Any]:
+def checked(x1: Any, x2: Any, one_input: bool) -> tuple[Any, Any]:
     """The inputs as matching trees of arrays, or a tree of kernels and None."""
     if isinstance(x2, str) or (isinstance(x2, list | tuple) and x2 and isinstance(x2[0], str)):
         raise TypeError(f"`x2` is {x2!r}. `get` comes third: write `kernel_fn(x1, None, {x2!r})`.")
@@ -46,10 +46,10 @@ def checked(x1: Any, x2: Any) -> tuple[Any, Any]:
                 "A Kernel holds both sets of examples. Pass only Kernels as `x1`, with `x2=None`."
             )
         return _nested(x1, "x1"), None
-    x1 = _nested(arrays.as_examples(x1, "x1"), "x1")
+    x1 = _nested(arrays.as_examples(x1, "x1", one_input), "x1")
     if x2 is None:
         return x1, None
-    x2 = _nested(arrays.as_examples(x2, "x2"), "x2")
+    x2 = _nested(arrays.as_examples(x2, "x2", one_input), "x2")
     nesting: Any = jax.tree.structure(x1)
     if nesting != jax.tree.structure(x2):
         raise TypeError(

@@ -133,7 +133,7 @@ class KernelFn(KernelFunction):
         if backend not in lowering.BACKENDS:
             hint = suggestion(str(backend), lowering.BACKENDS)
             raise ValueError(f"{backend!r} is not a backend. {hint}")
-        x1, x2 = inputs.checked(x1_or_kernel, x2)
+        x1, x2 = inputs.checked(x1_or_kernel, x2, self._takes_one_input)
         get = getting.canonical(get)
         fields = getting.names_in(get)
         if get is not None and "ntk" in fields:
@@ -164,6 +164,10 @@ class KernelFn(KernelFunction):
                 found = found._replace(traits=found.traits._replace(example_axis=0))
             programs[key] = Compiled(found._replace(eager=needs.foreign), fields, dtype)
         return programs[key], x1, x2, get, kw
+
+    @property
+    def _takes_one_input(self) -> bool:
+        return self.layer._nesting(None) == 0
 
     @property
     def input_req(self) -> dict[str, Any]:

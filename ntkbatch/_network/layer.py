@@ -53,6 +53,10 @@ class Layer(Node):
     def _requirements(self) -> Requirements:
         return Requirements(opaque=self._opaque)
 
+    def _nesting(self, later: int | None) -> int | None:
+        """How deep in lists its input lies, if the next layer's is `later` deep. None: unknown."""
+        return None
+
     def _check_layout(self, k: KernelState, who: str) -> None:
         needs = self._requirements()
         for name in ("batch_axis", "channel_axis"):
@@ -109,7 +113,8 @@ class Layer(Node):
         self, params: Any, inputs: Any, *, mask_constant: float | None = None, **kwargs: Any
     ) -> Any:
         keywords.check("apply_fn", kwargs, ("mask_constant", "pattern", "rng"), self)
-        inputs = jax.tree.map(jnp.asarray, arrays.as_examples(inputs, "inputs"))
+        inputs = arrays.as_examples(inputs, "inputs", self._nesting(None) == 0)
+        inputs = jax.tree.map(lambda x: jnp.asarray(arrays.in_memory(x)), inputs)
         options = kwargs | {"mask_constant": keywords.mask_constant(mask_constant)}
         return self._apply(params, inputs, options, "")
 
@@ -149,6 +154,9 @@ class Unary(Layer):
 
     _reads_mask = False
     """Whether its rule needs each position to be hidden in all channels or in none."""
+
+    def _nesting(self, later: int | None) -> int | None:
+        return 0
 
     def _shape(self, shape: Shape, who: str) -> Shape:
         return shape
