@@ -27,7 +27,7 @@ def best_of(batched, x1, x2):
 def by_hand(function, x1, x2, strategy, side):
     """`batch_size` is only a bound, so the scheduler is made to take the largest tile under it."""
     batched = nb.batch(function, side, strategy=strategy, progress=False)
-    with mock.patch.object(timing.Clock, "fastest", lambda self, tiles: len(tiles) - 1):
+    with mock.patch.object(timing.TimeModel, "fastest", lambda self, tiles: len(tiles) - 1):
         batched.plan(x1, x2)
     return best_of(batched, x1, x2)
 

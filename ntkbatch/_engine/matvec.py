@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
@@ -10,21 +10,22 @@ import numpy as np
 
 from ntkbatch._core import compat
 from ntkbatch._core.selection import pick
+from ntkbatch._core.types import AnyArray
 from ntkbatch._engine.analysis.tiled_call import Bound
 from ntkbatch._engine.jobs import transfer
 from ntkbatch._engine.jobs.job import BlockSpec, Job
 from ntkbatch._engine.running import execution, primitive
 
 
-def products(bound: Bound, v: Any, wanted: Sequence[bool]) -> list[Any]:
+def products(bound: Bound, v: transfer.Sliceable, wanted: Sequence[bool]) -> list[AnyArray]:
     """K v for each of the call's outputs that is `wanted`."""
     job, vector = bound.tiled.job, transfer.describe(v)
     if job.untraceable and isinstance(v, np.ndarray):
         vector = dataclasses.replace(vector, dtype=v.dtype)
     key = "matvec", vector, tuple(wanted)
     if key not in job.memo:
-        for port in pick(wanted, job.outputs):
-            _check(job, port, vector, bound.tiled.layout.sizes)
+        for spec in pick(wanted, job.outputs):
+            _check(job, spec, vector, bound.tiled.layout.sizes)
         job.memo[key] = _contracted(job, vector, wanted)
     run = primitive.bind if bound.traced else execution.execute
     if not job.triangle:
@@ -52,20 +53,20 @@ def _check(job: Job, kernel: BlockSpec, vector: BlockSpec, sizes: Sequence[int])
 def _contracted(job: Job, vector: BlockSpec, wanted: Sequence[bool]) -> Job:
     """In a triangle, tile (i, j) also adds its transpose times v[i] into the rows j."""
     count, kernels = len(job.inputs), pick(wanted, job.outputs)
-    varying = vector.varying.union(*(port.varying for port in kernels))
-    module: Any = np if job.untraceable else jnp
+    varying = vector.varying.union(*(spec.varying for spec in kernels))
+    module: ModuleType = np if job.untraceable else jnp
     options = {} if job.untraceable else {"precision": "highest"}
 
-    def following(dim: int, port: BlockSpec) -> BlockSpec:
+    def following(dim: int, spec: BlockSpec) -> BlockSpec:
         axes = (None, None) if job.obstacle else ((0, None), (None, 0))[dim]
-        return dataclasses.replace(port, axes=axes, once=(dim == 0, dim == 1))
+        return dataclasses.replace(spec, axes=axes, once=(dim == 0, dim == 1))
 
     def result(kernel: BlockSpec) -> BlockSpec:
         dtype = np.dtype(module.result_type(kernel.dtype, vector.dtype, np.float32))
         shape = *kernel.shape[::2], *vector.shape[len(kernel.shape) // 2 :]
         return BlockSpec(shape, dtype, varying=varying)
 
-    def times(kernel: Any, v: Any, side: int, dtype: Any) -> Any:
+    def times(kernel: AnyArray, v: AnyArray, side: int, dtype: np.dtype) -> AnyArray:
         kernel, v = (module.asarray(array, dtype) for array in (kernel, v))
         axes = list(range(side, kernel.ndim, 2)), list(range(kernel.ndim // 2))
         return module.tensordot(kernel, v, axes, **options)
@@ -73,15 +74,15 @@ def _contracted(job: Job, vector: BlockSpec, wanted: Sequence[bool]) -> Job:
     results = list(map(result, kernels))
     x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
 
-    def compute(origin: Any, *blocks: Any) -> list[Any]:
-        tiles, found = pick(wanted, job.compute(origin, *blocks[:count])), []
+    def compute(origin: AnyArray, *blocks: AnyArray) -> list[AnyArray]:
+        tiles, terms = pick(wanted, job.compute(origin, *blocks[:count])), []
         with compat.enable_x64(x64):
-            for tile, port in zip(tiles, results, strict=True):
-                found.append(times(tile, blocks[count], 1, port.dtype))
+            for tile, spec in zip(tiles, results, strict=True):
+                terms.append(times(tile, blocks[count], 1, spec.dtype))
                 if job.triangle:
-                    mirrored = times(tile, blocks[count + 1], 0, port.dtype)
-                    found.append(jnp.where(blocks[count + 2], jnp.zeros((), port.dtype), mirrored))
-        return [compat.vary(block, varying) for block in found]
+                    mirrored = times(tile, blocks[count + 1], 0, spec.dtype)
+                    terms.append(jnp.where(blocks[count + 2], jnp.zeros((), spec.dtype), mirrored))
+        return [compat.vary(block, varying) for block in terms]
 
     inputs = [following(1, vector)]
     if job.triangle:  # A flag that counts once in each row is true on the diagonal alone.
@@ -90,5 +91,5 @@ def _contracted(job: Job, vector: BlockSpec, wanted: Sequence[bool]) -> Job:
         job,
         compute=compute,
         inputs=(*job.inputs, *inputs),
-        outputs=tuple(following(dim, port) for port in results for dim in range(1 + job.triangle)),
+        outputs=tuple(following(dim, spec) for spec in results for dim in range(1 + job.triangle)),
     )

@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from typing import Any, Self
+from typing import Self
 
 import jax
 import numpy as np
@@ -33,15 +33,20 @@ class Options:
     @classmethod
     def checked(
         cls,
-        batch_size: Any,
-        device_count: Any,
-        store_on_device: Any,
-        memory_limit: Any,
-        strategy: Any,
-        mesh: Any,
+        batch_size: object,
+        device_count: object,
+        store_on_device: object,
+        memory_limit: object,
+        strategy: object,
+        mesh: object,
         to_disk: bool,
-        progress: Any,
+        progress: object,
     ) -> Self:
+        if mesh is not None and not isinstance(mesh, jax.sharding.Mesh):
+            raise TypeError(
+                f"`mesh` must be a jax.sharding.Mesh, not {type(mesh).__name__}. Make one with "
+                '`jax.make_mesh((jax.device_count(),), ("tiles",))`.'
+            )
         options = cls(
             _count("batch_size", batch_size, 0, "0 lets the scheduler choose"),
             _count("device_count", device_count, -1, "-1 uses every local device"),
@@ -54,11 +59,6 @@ class Options:
             if isinstance(progress, str) and progress.strip().lower() == "auto"
             else _flag("progress", progress, 'True, False or "auto"'),
         )
-        if mesh is not None and not isinstance(mesh, jax.sharding.Mesh):
-            raise TypeError(
-                f"`mesh` must be a jax.sharding.Mesh, not {type(mesh).__name__}. Make one with "
-                '`jax.make_mesh((jax.device_count(),), ("tiles",))`.'
-            )
         if mesh is not None and options.device_count not in (-1, mesh.size):
             raise ValueError(
                 f"device_count={device_count} contradicts a mesh of {mesh.size} devices. Give "
@@ -72,9 +72,9 @@ class Options:
         return options
 
 
-def _count(name: str, value: Any, least: int, hint: str) -> int:
+def _count(name: str, value: object, least: int, hint: str) -> int:
     try:
-        count = operator.index(value)
+        count = operator.index(value)  # type: ignore[arg-type]
     except TypeError:
         raise TypeError(f"`{name}` must be an integer, not {value!r}; {hint}.") from None
     if count < least:
@@ -82,13 +82,13 @@ def _count(name: str, value: Any, least: int, hint: str) -> int:
     return count
 
 
-def _flag(name: str, value: Any, choices: str) -> bool:
+def _flag(name: str, value: object, choices: str) -> bool:
     if not isinstance(value, int | np.bool_) or value not in (0, 1):
         raise ValueError(f"`{name}` must be {choices}, not {value!r}.")
     return bool(value)
 
 
-def _strategy(name: Any) -> str:
+def _strategy(name: object) -> str:
     spelling = "-".join(str(name).lower().replace("_", " ").split())
     if spelling in _STRATEGIES:
         return spelling

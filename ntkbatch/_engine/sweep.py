@@ -3,18 +3,20 @@
 import dataclasses
 import inspect
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import Sharding
 
 from ntkbatch._core import arrays, compat
 from ntkbatch._core.division import even_piece
 from ntkbatch._core.spelling import check_keywords
 from ntkbatch._core.traits import KernelFunction
+from ntkbatch._core.types import AnyArray, PyTree, Shape, TreeDef
 from ntkbatch._engine.batch import batch, tiler_of
 from ntkbatch._engine.disk import writing
 from ntkbatch._engine.jobs import derived, transfer
@@ -25,21 +27,24 @@ from ntkbatch._runtime import memory
 from ntkbatch._runtime.progress import Progress
 
 # With `reduce`, kernels are held for a few points at a time: at most this share of the limit.
-_HELD_SHARE, _MOST_HELD_BYTES = 0.25, 2**28
+_KEPT_SHARE, _MOST_KEPT_BYTES = 0.25, 2**28
 _KERNEL_OPTIONS = ("backend", "compute_dtype")
 _KEYWORDS = (*list(inspect.signature(batch).parameters)[1:], "reduce", "get", *_KERNEL_OPTIONS)
+KernelFn: TypeAlias = Callable[..., object]
+Arguments: TypeAlias = tuple[object, ...]
+"""What every point's kernel function is called with: x1, x2 and `get`."""
 
 
 def sweep(
-    make_network: Callable[..., Any],
-    grid: Mapping[str, Any],
-    x1: Any,
-    x2: Any = None,
-    get: Any = "ntk",
+    make_network: Callable[..., object],
+    grid: Mapping[str, Iterable[object]],
+    x1: object,
+    x2: object = None,
+    get: str | Sequence[str] | None = "ntk",
     *,
-    reduce: Callable[[Any], Any] | None = None,
+    reduce: Callable[..., object] | None = None,
     **batch_options: Any,
-) -> Any:
+) -> PyTree:
     """Computes the kernel of `make_network(**point)` at every point of a grid.
 
     Networks that differ only in hyperparameters are computed together, as by `jax.vmap` around
@@ -57,6 +62,16 @@ def sweep(
 
     Returns:
         The kernels, or what `reduce` gives, with one leading axis for each key of `grid`.
+
+    Example:
+        >>> def network(W_std, depth):
+        ...     return stax.serial(*[stax.Dense(512, W_std), stax.Relu()] * depth, stax.Dense(1))
+        >>> grid = {"W_std": [1.0, 1.5, 2.0], "depth": [1]}
+        >>> x = np.ones((4, 3))
+        >>> nb.sweep(network, grid, x, device_count=1).shape
+        (3, 1, 4, 4)
+        >>> print(nb.sweep(network, grid, x, reduce=jnp.trace, device_count=1)[:, 0].round(2))
+        [ 4.  9. 16.]
     """
     axes = _axes(grid)
     shape = tuple(map(len, axes.values()))
@@ -78,7 +93,7 @@ def sweep(
     return _unflattened(_in_parts(first, functions, groups, args, reduce).result(shardings), shape)
 
 
-def _axes(grid: Mapping[str, Any]) -> dict[str, list[Any]]:
+def _axes(grid: Mapping[str, Iterable[object]]) -> dict[str, list[object]]:
     example = '{"W_std": [1.0, 1.5]}'
     if not isinstance(grid, Mapping) or not grid:
         raise TypeError(f"`grid` must map keywords to their values, as in {example}.")
@@ -94,7 +109,7 @@ def _axes(grid: Mapping[str, Any]) -> dict[str, list[Any]]:
     return axes
 
 
-def _kernel_fn(network: Any) -> Any:
+def _kernel_fn(network: Any) -> KernelFn:
     if callable(network):
         return network
     try:
@@ -106,16 +121,16 @@ def _kernel_fn(network: Any) -> Any:
     return kernel_fn
 
 
-def _groups(functions: Sequence[Any]) -> list[list[int]]:
+def _groups(functions: Sequence[KernelFn]) -> list[list[int]]:
     """The points, gathered by the structure of their networks."""
-    groups: dict[Any, list[int]] = {}
+    groups: dict[Hashable, list[int]] = {}
     for index, function in enumerate(functions):
-        ours = isinstance(function, KernelFunction)
-        groups.setdefault(jax.tree.structure(function) if ours else index, []).append(index)
+        key = jax.tree.structure(function) if isinstance(function, KernelFunction) else index
+        groups.setdefault(key, []).append(index)
     return list(groups.values())
 
 
-def _can_map(batched: Tiler, args: Any) -> bool:
+def _can_map(batched: Tiler, args: Arguments) -> bool:
     """`vmap` would load an input that is on disk, and cannot see into a foreign network."""
     stored = any(map(arrays.is_stored, jax.tree.leaves(args)))
     return isinstance(batched.kernel_fn, KernelFunction) and not stored
@@ -125,18 +140,18 @@ def _can_map(batched: Tiler, args: Any) -> bool:
 class _Stack:
     """Networks of one structure: the hyperparameters that vary, and how to put them back."""
 
-    columns: list[Any]
-    rebuild: Callable[[Sequence[Any]], Any]
+    columns: list[AnyArray]
+    rebuild: Callable[[Sequence[jax.Array]], KernelFn]
 
 
-def _stacked(functions: Sequence[Any]) -> _Stack:
+def _stacked(functions: Sequence[KernelFn]) -> _Stack:
     """What is the same at every point is not mapped, so the work that it alone sets is shared."""
-    treedef: Any = jax.tree.structure(functions[0])
+    treedef: TreeDef = jax.tree.structure(functions[0])
     by_leaf = list(zip(*map(jax.tree.leaves, functions), strict=True))
     keys = [tuple(v if type(v) is float else (id(v),) for v in values) for values in by_leaf]
     varying = {key: v for key, v in zip(keys, by_leaf, strict=True) if len(set(key)) > 1}
 
-    def rebuild(values: Sequence[Any]) -> Any:
+    def rebuild(values: Sequence[jax.Array]) -> KernelFn:
         by_key = dict(zip(varying, values[1:], strict=True))
         leaves = (by_key.get(key, same[0]) for key, same in zip(keys, by_leaf, strict=True))
         return treedef.unflatten(leaves)
@@ -144,13 +159,13 @@ def _stacked(functions: Sequence[Any]) -> _Stack:
     return _Stack([np.arange(len(functions)), *map(jnp.asarray, varying.values())], rebuild)
 
 
-def _mapped(batched: Tiler, stack: _Stack, args: Any) -> Any:
+def _mapped(batched: Tiler, stack: _Stack, args: Arguments) -> object:
     return jax.vmap(lambda values: batched.with_function(stack.rebuild(values))(*args))(
         stack.columns
     )
 
 
-def _places(batched: Tiler, args: Any, count: int) -> list[Any]:
+def _places(batched: Tiler, args: Arguments, count: int) -> list[Sharding]:
     """Where the kernels of `count` points will lie. Raises if they would not fit there."""
     bound = batched.bind(args, {})
     one = bound.tiled.job
@@ -163,15 +178,15 @@ def _places(batched: Tiler, args: Any, count: int) -> list[Any]:
 
 def _in_parts(
     first: Tiler,
-    functions: Sequence[Any],
+    functions: Sequence[KernelFn],
     groups: list[list[int]],
-    args: Any,
-    reduce: Callable[[Any], Any] | None,
-) -> "_Gathering":
+    args: Arguments,
+    reduce: Callable[..., object] | None,
+) -> "_Results":
     """A few points at a time, each part reduced or set in its place before the next is made."""
     options = first.options
     bar = Progress(len(functions), not compat.is_tracing() and options.progress, "point")
-    gather = _Gathering(len(functions))
+    results = _Results(len(functions))
     with bar:
         for group in groups:
             batched = first.with_function(functions[group[0]])
@@ -180,66 +195,68 @@ def _in_parts(
                 batched = batched.with_options(progress=False)
             if reduce is not None and compat.is_tracing() and len(group) > 1:
                 stack = _stacked([functions[index] for index in group])
-                gather.add(group, _rolled(batched, stack, args, reduce))
+                results.add(group, _rolled(batched, stack, args, reduce))
                 continue
             for part in (group[start : start + size] for start in range(0, len(group), size)):
-                _add_part(gather, batched, {i: functions[i] for i in part}, args, reduce)
+                _add_part(results, batched, {i: functions[i] for i in part}, args, reduce)
                 bar.advance(len(part))
-    return gather
+    return results
 
 
 def _add_part(
-    gather: "_Gathering",
+    results: "_Results",
     batched: Tiler,
-    functions: dict[int, Any],
-    args: Any,
-    reduce: Callable[[Any], Any] | None,
+    functions: dict[int, KernelFn],
+    args: Arguments,
+    reduce: Callable[..., object] | None,
 ) -> None:
     if len(functions) == 1:
         ((index, function),) = functions.items()
         kernel = batched.with_function(function)(*args)
-        gather.add_one(index, kernel if reduce is None else reduce(kernel))
+        results.add_one(index, kernel if reduce is None else reduce(kernel))
         return
     kernels = _mapped(batched, _stacked(list(functions.values())), args)
     if reduce is None:
-        gather.add(list(functions), kernels)
+        results.add(list(functions), kernels)
         return
     for position, index in enumerate(functions):
-        gather.add_one(index, reduce(jax.tree.map(lambda k, i=position: k[i], kernels)))
+        results.add_one(index, reduce(jax.tree.map(lambda k, i=position: k[i], kernels)))
 
 
-def _rolled(batched: Tiler, stack: _Stack, args: Any, reduce: Callable[[Any], Any]) -> Any:
+def _rolled(
+    batched: Tiler, stack: _Stack, args: Arguments, reduce: Callable[..., object]
+) -> object:
     """Under a transform. The checkpoint keeps `grad` from saving every point's kernel."""
 
     @jax.checkpoint
-    def score(values: Any) -> Any:
+    def score(values: Sequence[jax.Array]) -> object:
         return reduce(batched.with_function(stack.rebuild(values))(*args))
 
     return lax.map(score, jax.tree.map(jnp.asarray, stack.columns))
 
 
-def _points_at_once(batched: Tiler, args: Any, count: int) -> int:
+def _points_at_once(batched: Tiler, args: Arguments, count: int) -> int:
     job = batched.bind(args, {}).tiled.job
     limit, _ = memory.limit(job.options.memory_limit, (job.home,))
-    room = int(min(_HELD_SHARE * limit, _MOST_HELD_BYTES))
+    room = int(min(_KEPT_SHARE * limit, _MOST_KEPT_BYTES))
     return even_piece(count, room // max(job.result_bytes, 1))
 
 
-class _Gathering:
+class _Results:
     """The results of all points, in the order of the grid, along one leading axis."""
 
     def __init__(self, count: int) -> None:
         self._count = count
-        self._treedef: Any = None
-        self._totals: list[Any] = []
+        self._treedef: TreeDef | None = None
+        self._totals: list[AnyArray] = []
 
-    def add_one(self, index: int, result: Any) -> None:
-        def expand(leaf: Any) -> Any:
+    def add_one(self, index: int, result: object) -> None:
+        def expand(leaf: object) -> AnyArray:
             return (leaf if isinstance(leaf, jax.Array) else np.asarray(leaf))[None]
 
         self.add([index], jax.tree.map(expand, result))
 
-    def add(self, indices: list[int], results: Any) -> None:
+    def add(self, indices: list[int], results: object) -> None:
         leaves, treedef = jax.tree.flatten(results)
         if self._treedef is None:
             self._treedef = treedef
@@ -259,19 +276,20 @@ class _Gathering:
                 total[indices] = transfer.to_host(leaf) if isinstance(leaf, jax.Array) else leaf
             self._totals[position] = total
 
-    def result(self, shardings: list[Any] | None) -> Any:
-        def finish(total: Any, sharding: Any) -> Any:
+    def result(self, shardings: Sequence[Sharding | None] | None) -> object:
+        def finish(total: AnyArray, sharding: Sharding | None) -> AnyArray:
             if isinstance(total, jax.Array) or transfer.describe(total).dtype != total.dtype:
                 return total  # NumPy results keep a precision that JAX would cut.
             return transfer.placed(total, sharding) if sharding else jnp.asarray(total)
 
         if shardings is None or len(shardings) != len(self._totals):
             shardings = [None] * len(self._totals)
+        assert self._treedef is not None
         return self._treedef.unflatten(map(finish, self._totals, shardings))
 
 
-def _unflattened(results: Any, shape: tuple[int, ...]) -> Any:
-    def reshape(leaf: Any) -> Any:
+def _unflattened(results: object, shape: Shape) -> object:
+    def reshape(leaf: AnyArray) -> AnyArray:
         if len(shape) == 1 or not isinstance(leaf, jax.Array) or compat.is_tracing():
             return leaf.reshape(*shape, *leaf.shape[1:])
         return _reshaped_in_place(leaf, (*shape, *leaf.shape[1:]))

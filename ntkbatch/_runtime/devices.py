@@ -1,5 +1,6 @@
 """Finding where data will be computed, and what can be done there."""
 
+import operator
 import os
 
 import jax
@@ -21,7 +22,7 @@ def device_of(*arrays: object) -> Device:
         if not isinstance(array, jax.Array) or isinstance(array, jax.core.Tracer):
             continue
         if getattr(array, "committed", False):
-            return min(array.sharding.addressable_devices, key=lambda device: device.id)
+            return min(array.sharding.addressable_devices, key=operator.attrgetter("id"))
     return default_device()
 
 

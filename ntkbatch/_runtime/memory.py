@@ -5,9 +5,10 @@ import numbers
 import pathlib
 import re
 from collections.abc import Iterator
-from typing import Any
 
 import psutil
+
+from ntkbatch._core.types import Device
 
 _SAFE_SHARE = 0.75
 _PREFIXES = "kmgtpe"
@@ -22,6 +23,15 @@ class MemoryBudgetError(MemoryError):
     Attributes:
         needed_bytes: The least memory with which the call could run.
         allowed_bytes: The memory that it was allowed.
+
+    Example:
+        >>> kernel_fn = stax.serial(stax.Dense(1), stax.Relu(), stax.Dense(1)).kernel_fn
+        >>> batched = nb.batch(kernel_fn, device_count=1, memory_limit="1MiB")
+        >>> try:
+        ...     batched(jnp.ones((1000, 3)), None, "ntk")
+        ... except nb.MemoryBudgetError as error:
+        ...     print(error.needed_bytes >= 4 * 1000**2, error.allowed_bytes)
+        True 1048576
     """
 
     def __init__(self, message: str, needed_bytes: int = 0, allowed_bytes: int = 0) -> None:
@@ -30,7 +40,7 @@ class MemoryBudgetError(MemoryError):
         self.allowed_bytes = allowed_bytes
 
 
-def parse_bytes(amount: Any) -> int:
+def parse_bytes(amount: object) -> int:
     """Bytes in a number, or in text such as "2GiB" (powers of 1024) or "500 mb" (of 1000)."""
     advice = 'Give a positive number of bytes, or text such as "2GiB" or "500 MB".'
     if isinstance(amount, str):
@@ -58,7 +68,7 @@ def format_bytes(count: float) -> str:
     return f"{digits} {_PREFIXES[power - 1].upper()}iB"
 
 
-def limit(asked: int | None, devices: tuple[Any, ...]) -> tuple[int, str]:
+def limit(asked: int | None, devices: tuple[Device, ...]) -> tuple[int, str]:
     """The bytes that a call may take on each device, and what sets them."""
     free = free_on(devices)
     if asked is None:
@@ -71,7 +81,7 @@ def free_on_host() -> int:
     return max(0, min([psutil.virtual_memory().available, *_cgroup_room()]))
 
 
-def free_on(devices: tuple[Any, ...]) -> int:
+def free_on(devices: tuple[Device, ...]) -> int:
     """Bytes that each of these local devices can still take."""
     if devices[0].platform == "cpu":
         return free_on_host() // len(devices)  # Virtual CPU devices share the RAM.

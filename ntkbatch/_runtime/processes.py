@@ -1,6 +1,6 @@
 """Agreement between the processes of `jax.distributed`. Each must make the same calls."""
 
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from ntkbatch._core import compat
 
 _SLAB_BYTES = 2**24
+Number = TypeVar("Number", int, float)
 
 
 def gathered(values: np.ndarray) -> np.ndarray:
@@ -21,7 +22,7 @@ def gathered(values: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(raw).view(values.dtype).reshape(-1, *values.shape)
 
 
-def least(value: Any) -> Any:
+def least(value: Number) -> Number:
     return gathered(np.asarray(value)).min().item()
 
 

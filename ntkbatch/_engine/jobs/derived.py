@@ -6,12 +6,12 @@ The tile of each is chosen afresh. That is why memory stays bounded under any mi
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 import jax
 
 from ntkbatch._core.selection import drop, merge, pick, substitute
 from ntkbatch._core.traits import Traits
+from ntkbatch._core.types import AnyArray
 from ntkbatch._engine.jobs.job import BlockSpec, Job, tile_of
 
 
@@ -37,12 +37,12 @@ def mapped(job: Job, size: int, which: tuple[bool, ...]) -> Job:
         compute=jax.vmap(job.compute, in_axes),
         sizes=(*job.sizes, size),
         inputs=tuple(
-            port.mapped(size if is_mapped else None, once=False)
-            for port, is_mapped in zip(job.inputs, which, strict=True)
+            spec.mapped(size if is_mapped else None, once=False)
+            for spec, is_mapped in zip(job.inputs, which, strict=True)
         ),
-        outputs=tuple(port.mapped(size, once=True) for port in job.outputs),
+        outputs=tuple(spec.mapped(size, once=True) for spec in job.outputs),
         transforms=(*job.transforms, "vmap"),
-        held=tuple((part * (size if any(which[:n]) else 1), n) for part, n in job.held),
+        live=tuple((part * (size if any(which[:n]) else 1), n) for part, n in job.live),
     )
 
 
@@ -50,8 +50,8 @@ def mapped(job: Job, size: int, which: tuple[bool, ...]) -> Job:
 def without_triangle(job: Job) -> Job:
     """`job` with every tile computed."""
 
-    def plain(ports: tuple[BlockSpec, ...]) -> tuple[BlockSpec, ...]:
-        return tuple(dataclasses.replace(port, mirror=None) for port in ports)
+    def plain(specs: tuple[BlockSpec, ...]) -> tuple[BlockSpec, ...]:
+        return tuple(dataclasses.replace(spec, mirror=None) for spec in specs)
 
     return dataclasses.replace(
         job, triangle=False, inputs=plain(job.inputs), outputs=plain(job.outputs)
@@ -64,7 +64,7 @@ def primal(job: Job) -> Job:
     return dataclasses.replace(
         job,
         transforms=(*job.transforms, "primal"),
-        held=(*job.held, (job.result_bytes + job.held_bytes, len(job.inputs))),
+        live=(*job.live, (job.result_bytes + job.live_bytes, len(job.inputs))),
     )
 
 
@@ -72,12 +72,12 @@ def primal(job: Job) -> Job:
 def tangent(job: Job, which: tuple[bool, ...]) -> Job:
     """Maps the inputs, then tangents of those in `which`, to tangents of the inexact outputs."""
     count, compute = len(job.inputs), job.compute
-    inexact = [port.is_inexact for port in job.outputs]
+    inexact = [spec.is_inexact for spec in job.outputs]
 
-    def tangents(origin: Any, *blocks: Any) -> Sequence[Any]:
+    def tangents(origin: AnyArray, *blocks: AnyArray) -> Sequence[AnyArray]:
         primals = blocks[:count]
 
-        def of_chosen(*chosen: Any) -> list[Any]:
+        def of_chosen(*chosen: AnyArray) -> list[AnyArray]:
             return pick(inexact, compute(origin, *substitute(which, chosen, primals)))
 
         return jax.jvp(of_chosen, pick(which, primals), list(blocks[count:]))[1]
@@ -89,7 +89,7 @@ def tangent(job: Job, which: tuple[bool, ...]) -> Job:
         outputs=tuple(pick(inexact, job.outputs)),
         traits=_derivative_traits(job.traits),
         transforms=(*job.transforms, "jvp"),
-        held=(*job.held, (job.result_bytes, count), (job.held_bytes, count + sum(which))),
+        live=(*job.live, (job.result_bytes, count), (job.live_bytes, count + sum(which))),
     )
 
 
@@ -99,29 +99,29 @@ def transposed(job: Job, linear: tuple[bool, ...], used: tuple[bool, ...]) -> Jo
 
     Each tile recomputes what it needs, so nothing is saved from the forward pass.
     """
-    compute, fixed_ports = job.compute, drop(linear, job.inputs)
-    linear_ports, used_ports = pick(linear, job.inputs), pick(used, job.outputs)
+    compute, fixed_specs = job.compute, drop(linear, job.inputs)
+    linear_specs, used_specs = pick(linear, job.inputs), pick(used, job.outputs)
     sizes = job.sizes
 
-    def cotangents(origin: Any, *blocks: Any) -> Sequence[Any]:
-        fixed, given = blocks[: len(fixed_ports)], blocks[len(fixed_ports) :]
-        tile = tile_of((*fixed_ports, *used_ports), blocks, sizes)
+    def cotangents(origin: AnyArray, *blocks: AnyArray) -> Sequence[AnyArray]:
+        fixed, given = blocks[: len(fixed_specs)], blocks[len(fixed_specs) :]
+        tile = tile_of((*fixed_specs, *used_specs), blocks, sizes)
 
-        def of_linear(*values: Any) -> list[Any]:
+        def of_linear(*values: AnyArray) -> list[AnyArray]:
             return pick(used, compute(origin, *merge(linear, values, fixed)))
 
-        examples = [port.zeros(tile) for port in linear_ports]
+        examples = [spec.zeros(tile) for spec in linear_specs]
         return list(jax.linear_transpose(of_linear, *examples)(list(given)))
 
     return dataclasses.replace(
         job,
         compute=jax.jit(cotangents),  # So that planning and running share one trace.
-        inputs=(*fixed_ports, *used_ports),
-        outputs=tuple(dataclasses.replace(port, weak_type=False) for port in linear_ports),
+        inputs=(*fixed_specs, *used_specs),
+        outputs=tuple(dataclasses.replace(spec, weak_type=False) for spec in linear_specs),
         transforms=(*job.transforms, "transpose"),
-        held=(
-            *((part, len(drop(linear[:n], job.inputs[:n]))) for part, n in job.held),
-            (sum(port.nbytes for port in used_ports), len(fixed_ports) + len(used_ports)),
+        live=(
+            *((part, len(drop(linear[:n], job.inputs[:n]))) for part, n in job.live),
+            (sum(spec.nbytes for spec in used_specs), len(fixed_specs) + len(used_specs)),
         ),
     )
 

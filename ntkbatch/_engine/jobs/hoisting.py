@@ -6,10 +6,10 @@ traced now, at several sizes, and is never called again.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 
+from ntkbatch._core.types import AnyArray
 from ntkbatch._engine.jobs.job import BlockSpec
 
 
@@ -17,16 +17,16 @@ class Traced:
     """A jaxpr whose leading inputs are some of the captured tracers. It holds none of them."""
 
     def __init__(
-        self, function: Callable[..., Any], ports: Sequence[BlockSpec], captured: list[Any]
-    ):
-        """Traces `function` on arrays like `ports`, and appends new tracers to `captured`."""
-        closed = jax.make_jaxpr(function)(*(port.aval() for port in ports))
+        self, function: Callable[..., object], specs: Sequence[BlockSpec], captured: list[jax.Array]
+    ) -> None:
+        """Traces `function` on arrays like `specs`, and appends new tracers to `captured`."""
+        closed = jax.make_jaxpr(function)(*(spec.aval() for spec in specs))
         positions = [i for i, c in enumerate(closed.consts) if isinstance(c, jax.core.Tracer)]
         tracers = [closed.consts[i] for i in positions]
         captured += [t for t in tracers if not any(t is known for known in captured)]
         self._uses = [next(i for i, c in enumerate(captured) if c is t) for t in tracers]
 
-        def reopened(values: list[Any], *blocks: Any) -> list[Any]:
+        def reopened(values: list[jax.Array], *blocks: jax.Array) -> list[jax.Array]:
             consts = list(closed.consts)
             for position, value in zip(positions, values, strict=True):
                 consts[position] = value
@@ -34,6 +34,6 @@ class Traced:
 
         self._jaxpr = jax.make_jaxpr(reopened)(tracers, *closed.in_avals) if tracers else closed
 
-    def __call__(self, captured: Sequence[Any], *blocks: Any) -> list[Any]:
+    def __call__(self, captured: Sequence[AnyArray], *blocks: AnyArray) -> list[jax.Array]:
         used = [captured[index] for index in self._uses]
         return jax.core.eval_jaxpr(self._jaxpr.jaxpr, self._jaxpr.consts, *used, *blocks)

@@ -11,9 +11,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Sharding
 
 from ntkbatch._core import compat
 from ntkbatch._core.traits import Traits
+from ntkbatch._core.types import AnyArray, Device, Shape
 from ntkbatch._engine.options import Options
 
 ROWS, COLUMNS = 0, 1
@@ -24,8 +26,8 @@ Tile = tuple[int, ...]
 class BlockSpec:
     """An array that a job reads in blocks, or adds blocks into."""
 
-    shape: tuple[int, ...]
-    dtype: Any
+    shape: Shape
+    dtype: np.dtype
     axes: tuple[int | None, ...] = (None, None)
     """For each loop dimension, the array's axis that follows it."""
     once: tuple[bool, ...] = (False, False)
@@ -36,7 +38,7 @@ class BlockSpec:
     mirror: tuple[int, ...] | None = None
     """In a triangular job, the permutation of axes that swaps the two examples of an entry."""
     weak_type: bool = False
-    varying: frozenset[Any] = frozenset()
+    varying: frozenset[Hashable] = frozenset()
     """The axes of an enclosing `shard_map` along which the array differs."""
 
     @property
@@ -52,7 +54,7 @@ class BlockSpec:
         """Whether, as an output, it adds up the tiles along some dimension."""
         return any(a is None and not once for a, once in zip(self.axes, self.once, strict=True))
 
-    def block_shape(self, tile: Sequence[int]) -> tuple[int, ...]:
+    def block_shape(self, tile: Sequence[int]) -> Shape:
         sides = dict(zip(self.axes, tile, strict=True))
         return tuple(sides.get(axis, size) for axis, size in enumerate(self.shape))
 
@@ -62,12 +64,14 @@ class BlockSpec:
     def block_bytes(self, tile: Sequence[int]) -> int:
         return math.prod(self.block_shape(tile)) * self.dtype.itemsize
 
-    def spec(self, tile: Sequence[int] | None = None, sharding: Any = None) -> Any:
+    def spec(
+        self, tile: Sequence[int] | None = None, sharding: Sharding | None = None
+    ) -> jax.ShapeDtypeStruct:
         """The type of the array, or of one block, outside any `shard_map`."""
         shape = self.shape if tile is None else self.block_shape(tile)
         return jax.ShapeDtypeStruct(shape, self.dtype, sharding=sharding, weak_type=self.weak_type)
 
-    def aval(self) -> Any:
+    def aval(self) -> jax.core.ShapedArray:
         """The type of the array where it is traced."""
         aval = compat.shaped_array(self.shape, self.dtype, self.varying)
         return aval.update(weak_type=self.weak_type)
@@ -82,7 +86,7 @@ class BlockSpec:
         return tuple(by_axis.get(axis, slice(None)) for axis in range(len(self.shape)))
 
     def mapped(self, size: int | None, once: bool) -> "BlockSpec":
-        """This port in a job with one more dimension, which leads its axes if `size` is given."""
+        """This spec in a job with one more dimension, which leads its axes if `size` is given."""
         flags = (*self.once, once)
         if size is None:
             return dataclasses.replace(self, axes=(*self.axes, None), once=flags)
@@ -103,14 +107,14 @@ ORIGIN = BlockSpec((2,), np.dtype(np.int32))
 class Job:
     """Compared by identity, since it is a parameter of a primitive. Never holds a tracer."""
 
-    compute: Callable[..., Sequence[Any]]
+    compute: Callable[..., Sequence[AnyArray]]
     """Maps the tile's first row and column, then a block of each input, to output blocks."""
     sizes: Tile
     inputs: tuple[BlockSpec, ...]
     outputs: tuple[BlockSpec, ...]
     options: Options
     traits: Traits
-    home: Any
+    home: Device
     """The device that the data are on, or the default one."""
     pinned: bool = False
     """Whether the data are committed to that device alone."""
@@ -125,7 +129,7 @@ class Job:
     untraceable: str | None = None
     """Why `compute` needs concrete arrays."""
     transforms: tuple[str, ...] = ()
-    held: tuple[tuple[int, int], ...] = ()
+    live: tuple[tuple[int, int], ...] = ()
     """Results and derivatives that are alive beside this job's own, under differentiation.
 
     Each is its bytes, and how many leading inputs it depends on: a `vmap` over those multiplies it.
@@ -138,11 +142,11 @@ class Job:
 
     @property
     def result_bytes(self) -> int:
-        return sum(port.nbytes for port in self.outputs)
+        return sum(spec.nbytes for spec in self.outputs)
 
     @property
-    def held_bytes(self) -> int:
-        return sum(size for size, _ in self.held)
+    def live_bytes(self) -> int:
+        return sum(size for size, _ in self.live)
 
     @property
     def is_empty(self) -> bool:
@@ -155,11 +159,11 @@ class Job:
         return "transpose" in self.transforms
 
 
-def tile_of(ports: Sequence[BlockSpec], blocks: Sequence[Any], sizes: Tile) -> Tile:
-    """The tile from which `blocks` were cut. A dimension that no port follows is whole."""
+def tile_of(specs: Sequence[BlockSpec], blocks: Sequence[AnyArray], sizes: Tile) -> Tile:
+    """The tile from which `blocks` were cut. A dimension that no spec follows is whole."""
     tile = list(sizes)
-    for port, block in zip(ports, blocks, strict=False):
-        for dim, axis in enumerate(port.axes):
+    for spec, block in zip(specs, blocks, strict=False):
+        for dim, axis in enumerate(spec.axes):
             if axis is not None:
                 tile[dim] = block.shape[axis]
     return tuple(tile)

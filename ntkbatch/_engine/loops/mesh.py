@@ -3,27 +3,27 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from ntkbatch._core import compat
 from ntkbatch._core.division import ceil_div
+from ntkbatch._core.types import Device
 from ntkbatch._engine.jobs.job import COLUMNS, ROWS, BlockSpec, Job, Tile
-from ntkbatch._engine.loops.loop import Loop
+from ntkbatch._engine.loops.loop import Index, Loop
 from ntkbatch._engine.options import Options
 from ntkbatch._runtime.progress import Report
 
 
-def mesh_of(devices: Sequence[Any]) -> Mesh:
+def mesh_of(devices: Sequence[Device]) -> Mesh:
     return Mesh(np.array(devices), ("devices",))
 
 
-def requested_mesh(options: Options, home: Any) -> Mesh | None:
+def requested_mesh(options: Options, home: Device) -> Mesh | None:
     """The mesh that the options name, if they name one. `home` is the device of the data."""
     if options.mesh is not None:
         # With automatic axes, whatever the user's are: any size may then be padded and cropped.
@@ -39,14 +39,15 @@ def requested_mesh(options: Options, home: Any) -> Mesh | None:
     return mesh_of(devices[: options.device_count])
 
 
-def moved_to(mesh: Any, sharding: Any) -> NamedSharding:
+def moved_to(mesh: Mesh, sharding: Sharding | None) -> NamedSharding:
     """`sharding` on the user's own mesh if that has the same axes, or else replicated."""
-    alike = isinstance(sharding, NamedSharding) and sharding.mesh.shape == mesh.shape
-    return NamedSharding(mesh, sharding.spec if alike else PartitionSpec())
+    if isinstance(sharding, NamedSharding) and sharding.mesh.shape == mesh.shape:
+        return NamedSharding(mesh, sharding.spec)
+    return NamedSharding(mesh, PartitionSpec())
 
 
 @dataclasses.dataclass(frozen=True)
-class Spread:
+class ShardedLoop:
     """A job on a mesh: each mesh axis splits one of the job's dimensions."""
 
     job: Job
@@ -55,7 +56,7 @@ class Spread:
     """For each dimension, the mesh axes that split it."""
 
     @classmethod
-    def of(cls, job: Job, mesh: Mesh) -> "Spread":
+    def of(cls, job: Job, mesh: Mesh) -> "ShardedLoop":
         """Gives each mesh axis the dimension that it splits with least padding.
 
         Mapped dimensions come first, since their pieces never need to be exchanged.
@@ -77,60 +78,67 @@ class Spread:
     def shards(self) -> Tile:
         return tuple(math.prod(self.mesh.shape[name] for name in names) for names in self.names)
 
-    def sharding(self, port: BlockSpec) -> NamedSharding:
+    def sharding(self, spec: BlockSpec) -> NamedSharding:
         """How a whole array is laid out. JAX only has shards of equal size."""
         split = [
-            (port.shape[axis], parts)
-            for axis, parts in zip(port.axes, self.shards, strict=True)
+            (spec.shape[axis], parts)
+            for axis, parts in zip(spec.axes, self.shards, strict=True)
             if axis is not None
         ]
         if all(size % parts == 0 for size, parts in split):
-            return NamedSharding(self.mesh, self._spec(port))
-        pieces = {a: math.gcd(port.shape[a], self.mesh.size) for a in port.axes if a is not None}
+            return NamedSharding(self.mesh, self._partition(spec))
+        pieces = {a: math.gcd(spec.shape[a], self.mesh.size) for a in spec.axes if a is not None}
         axis = max(pieces, key=pieces.__getitem__)
         mesh = Mesh(self.mesh.devices.reshape(pieces[axis], -1), ("shards", "copies"))
         return NamedSharding(mesh, PartitionSpec(*[None] * axis, "shards"))
 
-    def bytes_per_device(self, port: BlockSpec) -> int:
-        return math.prod(self.sharding(port).shard_shape(port.shape)) * port.dtype.itemsize
+    def bytes_per_device(self, spec: BlockSpec) -> int:
+        return math.prod(self.sharding(spec).shard_shape(spec.shape)) * spec.dtype.itemsize
 
-    def run(self, tile: Tile, *operands: Any, report: Report | None = None) -> list[Any]:
+    def run(
+        self, tile: Tile, *operands: jax.Array, report: Report | None = None
+    ) -> list[jax.Array]:
         job = self.job
 
         # Positions come in as data: jaxlib 0.4.38 fails on an `axis_index` that goes unused.
-        def share(indices: list[Any], *pieces: Any) -> list[Any]:
-            position = [i[0] if names else 0 for i, names in zip(indices, self.names, strict=True)]
+        def share(indices: list[jax.Array], *pieces: jax.Array) -> list[jax.Array]:
+            position: list[Index] = [
+                i[0] if names else 0 for i, names in zip(indices, self.names, strict=True)
+            ]
             totals = Loop(job, tile, self.shards, position).run(*pieces, report=report)
             return [self._summed(*pair) for pair in zip(job.outputs, totals, strict=True)]
 
         totals = compat.shard_map(
             share,
             self.mesh,
-            ([PartitionSpec(names or None) for names in self.names], *map(self._spec, job.inputs)),
-            [self._spec(port) for port in job.outputs],
+            (
+                [PartitionSpec(names or None) for names in self.names],
+                *map(self._partition, job.inputs),
+            ),
+            [self._partition(spec) for spec in job.outputs],
         )(
             [jnp.arange(parts, dtype=jnp.int32) for parts in self.shards],
             *(
-                self._mirrored(port, self._padded(port, operand))
-                for port, operand in zip(job.inputs, operands, strict=True)
+                self._mirrored(spec, self._padded(spec, operand))
+                for spec, operand in zip(job.inputs, operands, strict=True)
             ),
         )
         return [
-            lax.slice(self._mirrored(port, total), (0,) * len(port.shape), port.shape)
-            for port, total in zip(job.outputs, totals, strict=True)
+            lax.slice(self._mirrored(spec, total), (0,) * len(spec.shape), spec.shape)
+            for spec, total in zip(job.outputs, totals, strict=True)
         ]
 
-    def _spec(self, port: BlockSpec) -> PartitionSpec:
-        by_axis = dict(zip(port.axes, self.names, strict=True))
-        return PartitionSpec(*(by_axis.get(axis) or None for axis in range(len(port.shape))))
+    def _partition(self, spec: BlockSpec) -> PartitionSpec:
+        by_axis = dict(zip(spec.axes, self.names, strict=True))
+        return PartitionSpec(*(by_axis.get(axis) or None for axis in range(len(spec.shape))))
 
-    def _padded(self, port: BlockSpec, array: Any) -> Any:
+    def _padded(self, spec: BlockSpec, array: jax.Array) -> jax.Array:
         """Data are padded with their last example, and cotangents with zeros."""
-        for dim, (axis, once) in enumerate(zip(port.axes, port.once, strict=True)):
+        for dim, (axis, once) in enumerate(zip(spec.axes, spec.once, strict=True)):
             parts = self.shards[ROWS if self.job.square and dim == COLUMNS else dim]
-            if axis is not None and (missing := -port.shape[axis] % parts):
+            if axis is not None and (missing := -spec.shape[axis] % parts):
                 # Not by concatenating, which jaxlib 0.4.38 gets wrong for some shardings.
-                size, widths = port.shape[axis], [(0, 0, 0)] * len(port.shape)
+                size, widths = spec.shape[axis], [(0, 0, 0)] * len(spec.shape)
                 widths[axis] = 0, missing, 0
                 if once:
                     array = lax.pad(array, jnp.zeros((), array.dtype), widths)
@@ -138,14 +146,14 @@ class Spread:
                     array = array.take(np.minimum(np.arange(size + missing), size - 1), axis)
         return array
 
-    def _mirrored(self, port: BlockSpec, array: Any) -> Any:
+    def _mirrored(self, spec: BlockSpec, array: jax.Array) -> jax.Array:
         """Each device computes half of its own rows; one exchange supplies the other half."""
-        if not port.mirror or self.shards[ROWS] == 1:
+        if not spec.mirror or self.shards[ROWS] == 1:
             return array
-        sharding = NamedSharding(self.mesh, self._spec(port))
-        return array + lax.with_sharding_constraint(array.transpose(port.mirror), sharding)
+        sharding = NamedSharding(self.mesh, self._partition(spec))
+        return array + lax.with_sharding_constraint(array.transpose(spec.mirror), sharding)
 
-    def _summed(self, port: BlockSpec, total: Any) -> Any:
-        absent = [names for axis, names in zip(port.axes, self.names, strict=True) if axis is None]
+    def _summed(self, spec: BlockSpec, total: jax.Array) -> jax.Array:
+        absent = [names for axis, names in zip(spec.axes, self.names, strict=True) if axis is None]
         names = tuple(name for group in absent for name in group)
-        return lax.psum(total, names).astype(port.dtype) if names else total
+        return lax.psum(total, names).astype(spec.dtype) if names else total

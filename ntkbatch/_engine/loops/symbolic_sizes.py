@@ -6,13 +6,13 @@ narrower tile, min(n, side), or is padded if the function takes fixed sizes only
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from ntkbatch._core import compat, symbolic
+from ntkbatch._core.types import AnyArray
 from ntkbatch._engine.jobs.job import BlockSpec, Job, Tile
 from ntkbatch._engine.loops.loop import Loop
 from ntkbatch._engine.options import WHOLE
@@ -38,12 +38,13 @@ def stand_in(job: Job) -> tuple[Job, Tile]:
         sizes.append(min(most, 2 * longest))
         largest.append(min(most, longest))
 
-    def resized(ports: Sequence[BlockSpec]) -> tuple[BlockSpec, ...]:
-        return tuple(require_fixed(port.block(sizes)) for port in ports)
+    def resized(specs: Sequence[BlockSpec]) -> tuple[BlockSpec, ...]:
+        return tuple(require_fixed(spec.block(sizes)) for spec in specs)
 
-    changes: dict[str, Any] = {"inputs": resized(job.inputs), "outputs": resized(job.outputs)}
-    held = () if symbolic.any_in(job.sizes) else job.held
-    return dataclasses.replace(job, sizes=tuple(sizes), held=held, **changes), tuple(largest)
+    live = () if symbolic.any_in(job.sizes) else job.live
+    inputs, outputs = resized(job.inputs), resized(job.outputs)
+    fixed = dataclasses.replace(job, sizes=tuple(sizes), live=live, inputs=inputs, outputs=outputs)
+    return fixed, tuple(largest)
 
 
 def require_fixed(block: BlockSpec) -> BlockSpec:
@@ -59,7 +60,7 @@ def narrowed(job: Job, tile: Tile) -> Tile:
     return tuple(map(symbolic.least, job.sizes, tile))
 
 
-def run_whole(job: Job, operands: Sequence[Any]) -> list[Any]:
+def run_whole(job: Job, operands: Sequence[jax.Array]) -> list[jax.Array]:
     if job.options.strategy != WHOLE and (job.options.batch_size or job.options.memory_limit):
         raise ValueError(
             "With a symbolic number of examples, only tiles can keep to `batch_size` or "
@@ -69,14 +70,14 @@ def run_whole(job: Job, operands: Sequence[Any]) -> list[Any]:
     return Loop.alone(job, job.sizes).run(*operands)
 
 
-def run(job: Job, tile: Tile, operands: Sequence[Any]) -> list[Any]:
+def run(job: Job, tile: Tile, operands: Sequence[jax.Array]) -> list[jax.Array]:
     narrow = narrowed(job, tile)
     # Sets of unlike sizes share no grid. If they turn out equal, a square tile cuts them alike.
     job = dataclasses.replace(job, square=job.square and job.sizes[0] == job.sizes[1])
     loop = jax.jit(lambda *arrays: Loop.alone(job, narrow).run(*arrays))
     try:  # Some operations refuse a symbolic size only when they are lowered.
         with compat.outside_transforms():
-            jax.export.export(loop)(*(port.spec() for port in job.inputs))
+            jax.export.export(loop)(*(spec.spec() for spec in job.inputs))
     except Exception:
         return Loop.alone(_padded(job, tile, narrow), narrow).run(*operands)
     return loop(*operands)
@@ -88,8 +89,8 @@ def _padded(job: Job, tile: Tile, narrow: Tile) -> Job:
     What counts once, such as a cotangent, is widened with zeros, so the copies add to no sum.
     """
 
-    def widened(port: BlockSpec, block: Any) -> Any:
-        for axis, once, side, real in zip(port.axes, port.once, tile, narrow, strict=True):
+    def widened(spec: BlockSpec, block: AnyArray) -> AnyArray:
+        for axis, once, side, real in zip(spec.axes, spec.once, tile, narrow, strict=True):
             if axis is not None and side != real:
                 index, count = lax.iota(jnp.int32, side), symbolic.value(real)
                 block = jnp.take(block, jnp.minimum(index, count - 1), axis, mode="clip")
@@ -98,10 +99,10 @@ def _padded(job: Job, tile: Tile, narrow: Tile) -> Job:
                     block = jnp.where(keep, block, jnp.zeros((), block.dtype))
         return block
 
-    def compute(origin: Any, *blocks: Any) -> list[Any]:
+    def compute(origin: AnyArray, *blocks: AnyArray) -> list[AnyArray]:
         results = zip(
             job.outputs, job.compute(origin, *map(widened, job.inputs, blocks)), strict=True
         )
-        return [symbolic.leading(block, port.block_shape(narrow)) for port, block in results]
+        return [symbolic.leading(block, spec.block_shape(narrow)) for spec, block in results]
 
     return dataclasses.replace(job, compute=compute)

@@ -3,11 +3,11 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from jax.interpreters import partial_eval
 
 from ntkbatch._engine.jobs.job import ORIGIN, Job, Tile
@@ -27,11 +27,11 @@ class Cost(NamedTuple):
 
 
 def traced_cost(job: Job, tile: Tile) -> Cost:
-    avals = [port.block(tile).aval() for port in job.inputs]
+    avals = [spec.block(tile).aval() for spec in job.inputs]
     return cost_of(jax.make_jaxpr(job.compute)(ORIGIN.aval(), *avals).jaxpr)
 
 
-def cost_of(jaxpr: Any) -> Cost:
+def cost_of(jaxpr: Jaxpr) -> Cost:
     return _walk(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0])
 
 
@@ -70,7 +70,7 @@ def _nonnegative_fit(design: np.ndarray, costs: np.ndarray) -> np.ndarray:
     return best
 
 
-def _walk(jaxpr: Any) -> Cost:
+def _walk(jaxpr: Jaxpr) -> Cost:
     last_use = {
         var: index
         for index, eqn in enumerate(jaxpr.eqns)
@@ -78,13 +78,13 @@ def _walk(jaxpr: Any) -> Cost:
         if not isinstance(var, Literal)
     }
     last_use.update((var, -1) for var in jaxpr.outvars if not isinstance(var, Literal))
-    alive: dict[Any, int] = {}
-    held = peak = 0.0
+    alive: dict[Var, int] = {}
+    live = peak = 0.0
     work = np.zeros(4)
     for index, eqn in enumerate(jaxpr.eqns):
         made = {var: _size(var) * _itemsize(var) for var in eqn.outvars}
         inner = [_walk(sub) for sub in _subjaxprs(eqn.params)]
-        peak = max(peak, held + max([sum(made.values()), *(cost.scratch for cost in inner)]))
+        peak = max(peak, live + max([sum(made.values()), *(cost.scratch for cost in inner)]))
         if inner:
             repeats = eqn.params.get("length", 1) if eqn.primitive.name == "scan" else 1
             parts = np.array([cost[1:] for cost in inner]) * [repeats, repeats, repeats, 1]
@@ -93,35 +93,39 @@ def _walk(jaxpr: Any) -> Cost:
             flops = _product_flops(eqn)
             work += [0 if flops else sum(map(_size, eqn.outvars)), flops, 1, 1]
         alive.update(made)
-        held += sum(made.values())
+        live += sum(made.values())
         for var in (*eqn.invars, *eqn.outvars):
             if not isinstance(var, Literal) and last_use.get(var, index) == index:
-                held -= alive.pop(var, 0)
+                live -= alive.pop(var, 0)
     return Cost(peak, *work)
 
 
-def _subjaxprs(params: dict[str, Any]) -> Iterator[Any]:
+def _subjaxprs(params: dict[str, object]) -> Iterator[Jaxpr]:
     for value in params.values():
         for item in value if isinstance(value, tuple | list) else (value,):
-            if hasattr(item, "eqns"):
-                yield getattr(item, "jaxpr", item)
+            if isinstance(jaxpr := getattr(item, "jaxpr", item), Jaxpr):
+                yield jaxpr
 
 
-def _product_flops(eqn: Any) -> int:
+def _product_flops(eqn: JaxprEqn) -> int:
     if eqn.primitive.name == "dot_general":
         contracted = eqn.params["dimension_numbers"][0][0]
-        terms = math.prod(eqn.invars[0].aval.shape[axis] for axis in contracted)
+        terms = math.prod(_shape(eqn.invars[0])[axis] for axis in contracted)
     elif eqn.primitive.name == "conv_general_dilated":
-        filters = eqn.invars[1].aval.shape[eqn.params["dimension_numbers"].rhs_spec[0]]
+        filters = _shape(eqn.invars[1])[eqn.params["dimension_numbers"].rhs_spec[0]]
         terms = _size(eqn.invars[1]) // max(filters, 1)
     else:
         return 0
     return 2 * terms * _size(eqn.outvars[0])
 
 
-def _size(var: Any) -> int:
-    return math.prod(getattr(var.aval, "shape", (0,)))
+def _shape(var: Var | Literal) -> tuple[int, ...]:
+    return getattr(var.aval, "shape", (0,))
 
 
-def _itemsize(var: Any) -> int:
+def _size(var: Var | Literal) -> int:
+    return math.prod(_shape(var))
+
+
+def _itemsize(var: Var | Literal) -> int:
     return getattr(getattr(var.aval, "dtype", None), "itemsize", 0)

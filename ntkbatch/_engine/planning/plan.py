@@ -16,7 +16,8 @@ class Plan:
         tile: The numbers of examples of `x1` and of `x2` in one tile.
         peak_bytes: The most that the call holds on one device, scratch and result together.
         backend: What computes a tile: "native", "xla" or "reference", or "python" for a function
-            that JAX cannot trace.
+            that JAX cannot trace. It is "native+reference" or "xla+reference" for a network of
+            which only a part is fused, while the reference rules compute the other layers.
         reason: The numbers that decided the strategy, the tile and the backend.
         memory_limit: The bytes that the call was allowed on each device.
         scratch_bytes: The part of `peak_bytes` that is freed when the call ends.
@@ -26,6 +27,13 @@ class Plan:
         triangle: Whether only one of each two mirrored entries is computed.
         mapped: For each enclosing `vmap`, outermost first, how many values one tile takes and
             how many there are.
+
+    Example:
+        >>> kernel_fn = stax.serial(stax.Dense(1), stax.Relu(), stax.Dense(1)).kernel_fn
+        >>> batched = nb.batch(kernel_fn, batch_size=4, device_count=1)
+        >>> plan = batched.plan(np.ones((8, 3)), None, "ntk")
+        >>> plan.strategy, plan.tile, plan.tile_count, plan.triangle
+        ('jit-of-batch', (4, 4), 3, True)
     """
 
     strategy: str

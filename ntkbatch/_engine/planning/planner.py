@@ -4,16 +4,17 @@ import dataclasses
 import logging
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding, Sharding
 
 from ntkbatch._core import arrays, symbolic
+from ntkbatch._core.types import Device
 from ntkbatch._engine.jobs import tiling
 from ntkbatch._engine.jobs.derived import without_triangle
-from ntkbatch._engine.jobs.job import ROWS, Job, Tile
+from ntkbatch._engine.jobs.job import ROWS, BlockSpec, Job, Tile
+from ntkbatch._engine.jobs.transfer import Operand
 from ntkbatch._engine.loops import mesh, symbolic_sizes
 from ntkbatch._engine.options import WHOLE
 from ntkbatch._engine.planning import scheduler, timing
@@ -31,14 +32,14 @@ class Prepared:
     plan: Plan
     tile: Tile
     programs: Programs
-    devices: tuple[Any, ...]
+    devices: tuple[Device, ...]
     """The devices of this process that take part."""
     seconds: float
     shared: bool
     """Whether other processes take part."""
 
 
-def for_arrays(job: Job, operands: Sequence[Any], largest: Tile | None = None) -> Prepared:
+def for_arrays(job: Job, operands: Sequence[Operand], largest: Tile | None = None) -> Prepared:
     """The plan for running `job` now, on concrete operands."""
     devices = mesh_for_arrays(job, operands)
     if devices is not None and job.options.to_disk:  # Each process writes chunks of its own.
@@ -51,7 +52,7 @@ def for_arrays(job: Job, operands: Sequence[Any], largest: Tile | None = None) -
     return _logged(job, prepared, bool(job.transforms))
 
 
-def for_program(job: Job, device: Any, devices: Mesh | None) -> Prepared:
+def for_program(job: Job, device: Device, devices: Mesh | None) -> Prepared:
     """The plan for `job` as a part of a larger compiled program."""
     return _logged(job, _prepare(job, device, devices, None, None), True)
 
@@ -64,15 +65,15 @@ def for_export(job: Job, devices: Mesh | None) -> Prepared:
     return _logged(job, _prepare(fixed, job.home, devices, None, largest, exported=True), True)
 
 
-def result_shardings(job: Job, operands: Sequence[Any]) -> list[Any]:
+def result_shardings(job: Job, operands: Sequence[Operand]) -> list[Sharding]:
     """Where the outputs of `job` belong. Raises if they alone are over the limit."""
     grid = mesh_for_arrays(job, operands)
-    spread = None if grid is None or job.is_empty else mesh.Spread.of(job, grid)
+    sharded = None if grid is None or job.is_empty else mesh.ShardedLoop.of(job, grid)
     devices = (job.home,) if grid is None else tuple(grid.local_devices)
-    where = _situation(job, devices, spread, None, None)
-    if where.result_bytes > where.limit:
-        raise scheduler.too_large(job, where, where.result_bytes)
-    return list(map(Programs(job, job.home, spread).sharding, job.outputs))
+    resources = _resources(job, devices, sharded, None, None)
+    if resources.result_bytes > resources.limit:
+        raise scheduler.too_large(job, resources, resources.result_bytes)
+    return list(map(Programs(job, job.home, sharded).sharding, job.outputs))
 
 
 def tiles_to_trace(job: Job) -> list[Tile]:
@@ -85,9 +86,9 @@ def tiles_to_trace(job: Job) -> list[Tile]:
         asked = mesh.requested_mesh(job.options, job.home)
         return sorted({*tiles, job.sizes}, key=math.prod) if asked else [job.sizes]
     model = Programs(job, job.home).model()
-    clock = timing.Clock(job, timing.Machine.of(job.home), 1, (1, 1), False, lambda: model)
+    times = timing.TimeModel(job, timing.Machine.of(job.home), 1, (1, 1), False, lambda: model)
     limit, _ = memory.limit(job.options.memory_limit, (job.home,))
-    likely = [t for t in tiles[: clock.fastest(tiles) + 1] if model(t).scratch <= 4 * limit]
+    likely = [t for t in tiles[: times.fastest(tiles) + 1] if model(t).scratch <= 4 * limit]
     chosen: list[Tile] = []
     for tile in reversed(likely):
         if not chosen or math.prod(tile) * (3 if len(chosen) < 3 else 12) <= math.prod(chosen[-1]):
@@ -97,35 +98,35 @@ def tiles_to_trace(job: Job) -> list[Tile]:
 
 def _prepare(
     job: Job,
-    device: Any,
+    device: Device,
     grid: Mesh | None,
-    operands: Sequence[Any] | None,
+    operands: Sequence[Operand] | None,
     largest: Tile | None,
     exported: bool = False,
 ) -> Prepared:
     splits = grid is not None and grid.size > 1 and not job.is_empty
-    spread = mesh.Spread.of(job, grid) if grid is not None and splits else None
+    sharded = mesh.ShardedLoop.of(job, grid) if grid is not None and splits else None
     devices = (device,) if grid is None else tuple(grid.local_devices)
     if job.untraceable:
         assert operands is not None
         programs: Programs = PythonPrograms(job, devices[0], operands)
     else:
-        programs = (ExportedPrograms if exported else Programs)(job, devices[0], spread)
-    where = _situation(job, devices, spread, operands, largest)
+        programs = (ExportedPrograms if exported else Programs)(job, devices[0], sharded)
+    resources = _resources(job, devices, sharded, operands, largest)
     if exported:  # Only a stand-in for symbolic sizes has a `largest` tile.
-        counted = 0 if largest else where.result_bytes
-        where = dataclasses.replace(where, exported=True, result_bytes=counted)
+        counted = 0 if largest else resources.result_bytes
+        resources = dataclasses.replace(resources, exported=True, result_bytes=counted)
     if grid is not None and grid.is_multi_process:  # Every process must build the same program.
-        where = dataclasses.replace(
-            where,
-            limit=processes.least(where.limit),
-            machine=timing.Machine(*map(processes.least, where.machine)),
+        resources = dataclasses.replace(
+            resources,
+            limit=processes.least(resources.limit),
+            machine=timing.Machine(*map(processes.least, resources.machine)),
         )
     try:
-        plan, tile, seconds = scheduler.schedule(job, where, programs)
+        plan, tile, seconds = scheduler.schedule(job, resources, programs)
     except memory.MemoryBudgetError:
-        mirrors = any(port.mirror for port in (*job.inputs, *job.outputs))
-        if not (spread and mirrors and spread.shards[ROWS] > 1):
+        mirrors = any(spec.mirror for spec in (*job.inputs, *job.outputs))
+        if not (sharded and mirrors and sharded.shards[ROWS] > 1):
             raise
         # Exchanging mirror images takes room for more shards, and computing them does not.
         return _prepare(without_triangle(job), device, grid, operands, largest, exported)
@@ -137,26 +138,26 @@ def _prepare(
     )
 
 
-def _situation(
+def _resources(
     job: Job,
-    devices: tuple[Any, ...],
-    spread: mesh.Spread | None,
-    operands: Sequence[Any] | None,
+    devices: tuple[Device, ...],
+    sharded: mesh.ShardedLoop | None,
+    operands: Sequence[Operand] | None,
     largest: Tile | None,
-) -> scheduler.Situation:
-    def on_device(port: Any) -> int:
-        return spread.bytes_per_device(port) if spread else port.nbytes
+) -> scheduler.Resources:
+    def on_device(spec: BlockSpec) -> int:
+        return sharded.bytes_per_device(spec) if sharded else spec.nbytes
 
     staged, shared = {}, 0
-    for port, operand in zip(job.inputs, operands or (), strict=False):
-        if not any(port.once) and (spread or _place_of(operand) != "device"):
-            staged[id(operand), port.axes if spread else None] = on_device(port)
-            shared += port.nbytes * all(axis is None for axis in port.axes)
-    return scheduler.Situation(
+    for spec, operand in zip(job.inputs, operands or (), strict=False):
+        if not any(spec.once) and (sharded or _place_of(operand) != "device"):
+            staged[id(operand), spec.axes if sharded else None] = on_device(spec)
+            shared += spec.nbytes * all(axis is None for axis in spec.axes)
+    return scheduler.Resources(
         *memory.limit(job.options.memory_limit, devices),
         machine=timing.Machine.of(devices[0], len(devices)),
-        devices=spread.mesh.size if spread else 1,
-        shards=spread.shards if spread else (1,) * len(job.sizes),
+        devices=sharded.mesh.size if sharded else 1,
+        shards=sharded.shards if sharded else (1,) * len(job.sizes),
         result_bytes=sum(map(on_device, job.outputs)),
         staged_bytes=sum(staged.values()),
         shared_bytes=shared,
@@ -166,7 +167,7 @@ def _situation(
     )
 
 
-def mesh_for_arrays(job: Job, operands: Sequence[Any]) -> Mesh | None:
+def mesh_for_arrays(job: Job, operands: Sequence[Operand]) -> Mesh | None:
     """By default every local device, unless the data are committed to a device or a mesh."""
     asked = mesh.requested_mesh(job.options, job.home)
     if asked is not None and not (job.untraceable and not asked.is_multi_process):
@@ -182,7 +183,7 @@ def mesh_for_arrays(job: Job, operands: Sequence[Any]) -> Mesh | None:
     return mesh.mesh_of(devices) if len(devices) > 1 and splits else None
 
 
-def _place_of(operand: Any) -> str:
+def _place_of(operand: Operand) -> str:
     if isinstance(operand, float | jax.Array):
         return "device"
     return "disk" if arrays.is_stored(operand) else "host"

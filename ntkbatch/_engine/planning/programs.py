@@ -5,17 +5,19 @@ import functools
 import math
 import tracemalloc
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Sharding
+from jax.stages import Compiled
 
 from ntkbatch._core import compat
+from ntkbatch._core.types import Device
 from ntkbatch._engine.jobs import tiling, transfer
 from ntkbatch._engine.jobs.job import BlockSpec, Job, Tile
+from ntkbatch._engine.jobs.transfer import Operand
 from ntkbatch._engine.loops.loop import Loop
-from ntkbatch._engine.loops.mesh import Spread
+from ntkbatch._engine.loops.mesh import ShardedLoop
 from ntkbatch._engine.options import BATCH_ONLY, HOST_LOOPS
 from ntkbatch._engine.planning import estimate
 from ntkbatch._engine.planning.estimate import Cost
@@ -27,16 +29,15 @@ _SAMPLED_PAIRS = (1, 16, 256)
 
 
 class Programs:
-    """Compiles a job for one device or one mesh. This is the scheduler's `Meter`."""
+    """Compiles a job for one device or one mesh. This is the scheduler's `Profiler`."""
 
-    def __init__(self, job: Job, device: Any, spread: Spread | None = None) -> None:
-        self.job, self.device, self.spread = job, device, spread
+    def __init__(self, job: Job, device: Device, sharded: ShardedLoop | None = None) -> None:
+        self.job, self.device, self.sharded = job, device, sharded
         self._estimates: dict[Tile, Cost] = {}
-        self._compiled: dict[Any, Any] = {}
-        self.zeros: Any = None
+        self._compiled: dict[tuple[Tile, Device | Report | None], Compiled] = {}
 
-    def sharding(self, port: BlockSpec) -> Sharding:
-        return self.spread.sharding(port) if self.spread else compat.on_device(self.device)
+    def sharding(self, spec: BlockSpec) -> Sharding:
+        return self.sharded.sharding(spec) if self.sharded else compat.on_device(self.device)
 
     def estimate(self, tile: Tile) -> Cost:
         if tile not in self._estimates:
@@ -59,16 +60,16 @@ class Programs:
     def measure(self, tile: Tile, strategy: str) -> int:
         job, on_host = self.job, strategy in HOST_LOOPS
         # A host loop holds a tile's inputs, and its results until the next tile's are there.
-        blocks = [port for port in job.inputs if any(axis is not None for axis in port.axes)]
+        blocks = [spec for spec in job.inputs if any(axis is not None for axis in spec.axes)]
         moved = on_host * sum(p.block_bytes(tile) for p in (*blocks, *job.outputs, *job.outputs))
-        program: Any = None if strategy == BATCH_ONLY else self._program(tile, on_host)
-        analysis = program and program.memory_analysis()
-        if analysis is None:
+        program = None if strategy == BATCH_ONLY else self._program(tile, on_host)
+        analysis = None if program is None else program.memory_analysis()
+        if program is None or analysis is None:
             return int(self.estimate(tile).scratch) + moved
         unseen = library_scratch(program.as_text() or "") if self.device.platform == "cpu" else 0
         return analysis.temp_size_in_bytes + unseen + moved
 
-    def _program(self, tile: Tile, on_host: bool) -> Any:
+    def _program(self, tile: Tile, on_host: bool) -> Compiled | None:
         per_device = compat.is_per_device()
         try:
             with compat.outside_transforms():
@@ -78,49 +79,51 @@ class Programs:
                 return None
             raise
 
-    def one_tile(self, tile: Tile, device: Any) -> Any:
+    def one_tile(self, tile: Tile, device: Device) -> Compiled:
         """`job.compute` compiled for one tile."""
         if (tile, device) not in self._compiled:
             sharding = compat.on_device(device)
-            specs = [port.spec(tile, sharding) for port in self.job.inputs]
+            specs = [spec.spec(tile, sharding) for spec in self.job.inputs]
             function = jax.jit(functools.partial(self.job.compute), out_shardings=sharding)
             self._compiled[tile, device] = function.lower(_ORIGIN, *specs).compile()
         return self._compiled[tile, device]
 
-    def loop(self, tile: Tile) -> Callable[..., list[Any]]:
+    def loop(self, tile: Tile) -> Callable[..., list[jax.Array]]:
         """The whole job as a function of its operands and a `report`, to be traced."""
-        if self.spread is None:
+        if self.sharded is None:
             return Loop.alone(self.job, tile).run
-        return functools.partial(self.spread.run, tile)
+        return functools.partial(self.sharded.run, tile)
 
     def is_resumable(self, tile: Tile) -> bool:
         """Whether `rolled` is `Loop.advance`, which runs any range of tiles, or the whole job."""
-        return self.spread is None and tile != self.job.sizes and not self.job.sums
+        return self.sharded is None and tile != self.job.sizes and not self.job.sums
 
-    def rolled(self, tile: Tile, report: Report | None = None) -> Any:
+    def rolled(self, tile: Tile, report: Report | None = None) -> Compiled:
         if (tile, report) in self._compiled:
             return self._compiled[tile, report]
         job, loop = self.job, Loop.alone(self.job, tile)
-        specs = [port.spec(None, self.sharding(port)) for port in job.inputs]
-        shardings = [self.sharding(port) for port in job.outputs]
+        args: list[object] = [spec.spec(None, self.sharding(spec)) for spec in job.inputs]
+        shardings = [self.sharding(spec) for spec in job.outputs]
         if self.is_resumable(tile):
-            totals = [port.spec(None, self.sharding(port)) for port in job.outputs]
-            self._compile_zeros(shardings)
-            specs = [totals, np.int32(0), np.int32(0), *specs]
+            totals = [spec.spec(None, self.sharding(spec)) for spec in job.outputs]
+            _ = self.zeros  # Compiled now, so that running compiles nothing.
+            args = [totals, np.int32(0), np.int32(0), *args]
             function = jax.jit(
                 lambda *args: loop.advance(*args), out_shardings=shardings, donate_argnums=0
             )
         else:
             run = functools.partial(self.loop(tile), report=report)
             function = jax.jit(run, out_shardings=shardings)
-        self._compiled[tile, report] = function.lower(*specs).compile()
+        self._compiled[tile, report] = function.lower(*args).compile()
         return self._compiled[tile, report]
 
-    def _compile_zeros(self, shardings: list[Sharding]) -> None:
-        if self.zeros is None:
-            ports = self.job.outputs
-            zeros = jax.jit(lambda: [port.zeros() for port in ports], out_shardings=shardings)
-            self.zeros = zeros.lower().compile()
+    @functools.cached_property
+    def zeros(self) -> Compiled:
+        """Makes the outputs that a resumable loop starts from."""
+        specs = self.job.outputs
+        shardings = list(map(self.sharding, specs))
+        zeros = jax.jit(lambda: [spec.zeros() for spec in specs], out_shardings=shardings)
+        return zeros.lower().compile()
 
     def keep_only(self, tile: Tile) -> None:
         self._compiled = {key: value for key, value in self._compiled.items() if key[0] == tile}
@@ -129,9 +132,11 @@ class Programs:
 class ExportedPrograms(Programs):
     """Measures the loop as `jax.export` lowers it, which is on the portable path."""
 
-    def _program(self, tile: Tile, on_host: bool) -> Any:
-        job, spread, run = self.job, self.spread, self.loop(tile)
-        specs = [port.spec(None, spread and spread.sharding(port)) for port in job.inputs]
+    def _program(self, tile: Tile, on_host: bool) -> Compiled | None:
+        job, sharded, run = self.job, self.sharded, self.loop(tile)
+        specs = [
+            spec.spec(None, sharded.sharding(spec) if sharded else None) for spec in job.inputs
+        ]
         # If this fails, so will the export itself, unless its caller allowed what this does not.
         with contextlib.suppress(Exception), compat.outside_transforms():
             exported = jax.export.export(jax.jit(run), platforms=[self.device.platform])(*specs)
@@ -142,9 +147,9 @@ class ExportedPrograms(Programs):
 class PythonPrograms(Programs):
     """For a function that cannot be traced: costs are found by running it on real examples."""
 
-    def __init__(self, job: Job, device: Any, operands: Sequence[Any]) -> None:
+    def __init__(self, job: Job, device: Device, operands: Sequence[Operand]) -> None:
         super().__init__(job, device)
-        self.operands: Sequence[Any] = operands
+        self.operands = operands
 
     def _cost(self, tile: Tile) -> Cost:
         if math.prod(tile) > 2 * _SAMPLED_PAIRS[-1]:
@@ -152,14 +157,14 @@ class PythonPrograms(Programs):
         return self._run(tile)
 
     def measure(self, tile: Tile, strategy: str) -> int:
-        moved = sum(port.block_bytes(tile) for port in (*self.job.inputs, *self.job.outputs))
+        moved = sum(spec.block_bytes(tile) for spec in (*self.job.inputs, *self.job.outputs))
         return int(self.estimate(tile).scratch) + moved
 
     def _run(self, tile: Tile) -> Cost:
         spans = [slice(0, side) for side in tile]
         blocks = [
-            transfer.read(operand, port, port.window(spans))
-            for port, operand in zip(self.job.inputs, self.operands, strict=True)
+            transfer.read(operand, spec, spec.window(spans))
+            for spec, operand in zip(self.job.inputs, self.operands, strict=True)
         ]
         was_tracing = tracemalloc.is_tracing()  # NumPy reports its arrays to `tracemalloc`.
         tracemalloc.start()

@@ -1,6 +1,6 @@
 """Chooses a strategy and a tile: memory first, expected time second.
 
-It only decides. Costs come from the `Meter` that it is handed, and it runs nothing.
+It only decides. Costs come from the `Profiler` that it is handed, and it runs nothing.
 """
 
 import bisect
@@ -32,7 +32,7 @@ _SMALL_SCRATCH, _AMPLE = 2**25, 32
 _MOST_TILES = 2**31 - 1
 
 
-class Meter(Protocol):
+class Profiler(Protocol):
     def estimate(self, tile: Tile) -> Cost:
         """Cheap and rough."""
 
@@ -44,7 +44,7 @@ class Meter(Protocol):
 
 
 @dataclasses.dataclass(frozen=True)
-class Situation:
+class Resources:
     """Where a job is about to run. Bytes are per device."""
 
     limit: int
@@ -71,24 +71,28 @@ class Decision(NamedTuple):
     seconds: float
 
 
-def schedule(job: Job, where: Situation, meter: Meter) -> Decision:
+def schedule(job: Job, resources: Resources, profiler: Profiler) -> Decision:
     if job.is_empty:
         nothing = (0,) * len(job.sizes)
-        return Decision(_plan(job, where, WHOLE, nothing, 0, 0, 0, "A set is empty."), nothing, 0)
+        return Decision(
+            _plan(job, resources, WHOLE, nothing, 0, 0, 0, "A set is empty."), nothing, 0
+        )
     _require_tileable(job)
-    strategy, why = _strategy(job, where)
+    strategy, why = _strategy(job, resources)
     try:
-        return _fit(job, where, meter, strategy, why)
+        return _fit(job, resources, profiler, strategy, why)
     except MemoryBudgetError as error:
-        streams = _can_stream(job, where) and job.options.strategy == "auto"
-        frees = _resident_bytes(job, where, JIT_BEFORE_BATCH) < _resident_bytes(job, where, WHOLE)
-        if strategy in HOST_LOOPS or not streams or not (frees or where.devices > 1):
+        streams = _can_stream(job, resources) and job.options.strategy == "auto"
+        frees = _resident_bytes(job, resources, JIT_BEFORE_BATCH) < _resident_bytes(
+            job, resources, WHOLE
+        )
+        if strategy in HOST_LOOPS or not streams or not (frees or resources.devices > 1):
             raise
         why = (
             f"One compiled program would need {format_bytes(error.needed_bytes)} on the device, "
             "so a host loop streams the tiles."
         )
-    return _fit(job, where, meter, JIT_BEFORE_BATCH, why)
+    return _fit(job, resources, profiler, JIT_BEFORE_BATCH, why)
 
 
 def _require_tileable(job: Job) -> None:
@@ -101,11 +105,11 @@ def _require_tileable(job: Job) -> None:
         )
 
 
-def _can_stream(job: Job, where: Situation) -> bool:
-    return not where.traced and not job.sums
+def _can_stream(job: Job, resources: Resources) -> bool:
+    return not resources.traced and not job.sums
 
 
-def _strategy(job: Job, where: Situation) -> tuple[str, str]:
+def _strategy(job: Job, resources: Resources) -> tuple[str, str]:
     """A host loop, `WHOLE` if forced, or else `JIT_OF_BATCH`, which one tile turns into `WHOLE`."""
     asked = job.options.strategy
     if job.untraceable:
@@ -115,7 +119,7 @@ def _strategy(job: Job, where: Situation) -> tuple[str, str]:
                 f'({job.untraceable}). Use "auto" or "{BATCH_ONLY}".'
             )
         return BATCH_ONLY, f"The function runs uncompiled ({job.untraceable})."
-    if asked in HOST_LOOPS and not _can_stream(job, where):
+    if asked in HOST_LOOPS and not _can_stream(job, resources):
         return JIT_OF_BATCH, f"{asked!r} was asked for, but no host loop can run in this transform."
     if asked == WHOLE and 0 < job.options.batch_size < max(job.sizes[:2]):
         return WHOLE, f"{asked!r} was asked for, so `batch_size` does not apply."
@@ -123,66 +127,68 @@ def _strategy(job: Job, where: Situation) -> tuple[str, str]:
         return asked, f"{asked!r} was asked for."
     if job.options.to_disk:
         return JIT_BEFORE_BATCH, "Tiles go to disk as they finish."
-    if where.stored and _can_stream(job, where):
+    if resources.stored and _can_stream(job, resources):
         return JIT_BEFORE_BATCH, "An input is on disk, and is read a tile at a time."
     return JIT_OF_BATCH, ""
 
 
-def _resident_bytes(job: Job, where: Situation, strategy: str) -> int:
+def _resident_bytes(job: Job, resources: Resources, strategy: str) -> int:
     """What is on the device whatever the tile."""
-    held = job.held_bytes // where.devices
+    live = job.live_bytes // resources.devices
     if strategy not in HOST_LOOPS:
-        return held + where.staged_bytes + where.result_bytes
+        return live + resources.staged_bytes + resources.result_bytes
     stays = job.options.store_on_device and not job.options.to_disk
-    return held + where.shared_bytes + stays * where.result_bytes
+    return live + resources.shared_bytes + stays * resources.result_bytes
 
 
-def _fit(job: Job, where: Situation, meter: Meter, strategy: str, why: str) -> Decision:
+def _fit(job: Job, resources: Resources, profiler: Profiler, strategy: str, why: str) -> Decision:
     on_host = strategy in HOST_LOOPS
-    shards = (1,) * len(job.sizes) if on_host else where.shards
-    largest = where.largest or tiling.local_sizes(job, shards)
-    resident = _resident_bytes(job, where, strategy)
-    if resident > where.limit:
-        raise too_large(job, where, resident)
+    shards = (1,) * len(job.sizes) if on_host else resources.shards
+    largest = resources.largest or tiling.local_sizes(job, shards)
+    resident = _resident_bytes(job, resources, strategy)
+    if resident > resources.limit:
+        raise too_large(job, resources, resident)
     tiles = [largest] if strategy == WHOLE else tiling.ladder(job, largest)
     tiles = [t for t in tiles if tiling.tile_count(job, t, shards) <= _MOST_TILES] or tiles[-1:]
-    clock = timing.Clock(job, where.machine, where.devices, shards, on_host, meter.model)
-    fastest = clock.fastest(tiles)
+    times = timing.TimeModel(
+        job, resources.machine, resources.devices, shards, on_host, profiler.model
+    )
+    fastest = times.fastest(tiles)
     # Each derivative doubles the jobs in a program, and XLA may give each a scratch of its own.
     jobs = 2 ** sum(name in ("primal", "jvp") for name in job.transforms)
-    usable = _usable_bytes((where.limit - resident) // jobs, where, strategy)
+    usable = _usable_bytes((resources.limit - resident) // jobs, resources, strategy)
     # Under `jit` a measurement is a second compile, not worth making far below the limit.
-    index, scratch = fastest, int(meter.estimate(tiles[fastest]).scratch)
-    ample = scratch <= _SMALL_SCRATCH and _AMPLE * (scratch + where.result_bytes) <= usable
-    if not (guessed := where.traced and ample and not where.exported):
-        index, scratch = _search(tiles[: fastest + 1], usable, meter, strategy, clock.seconds)
+    index, scratch = fastest, int(profiler.estimate(tiles[fastest]).scratch)
+    ample = scratch <= _SMALL_SCRATCH and _AMPLE * (scratch + resources.result_bytes) <= usable
+    if not (guessed := resources.traced and ample and not resources.exported):
+        index, scratch = _search(tiles[: fastest + 1], usable, profiler, strategy, times.seconds)
     tile = tiles[index]
-    if resident + scratch > where.limit:
-        raise _no_tile_fits(job, where, strategy, tile, resident, scratch)
+    if resident + scratch > resources.limit:
+        raise _no_tile_fits(job, resources, strategy, tile, resident, scratch)
     count = tiling.tile_count(job, tile, shards)
     if job.options.strategy != JIT_OF_BATCH and not on_host and tile == largest:
-        strategy = WHOLE if count <= where.devices else strategy
+        strategy = WHOLE if count <= resources.devices else strategy
     if strategy == WHOLE:
         verdict = "It all fits at once"
     elif index < fastest:
         verdict = f"The limit sets the tile ({_name(tiles[fastest])} would be faster)"
     else:
         verdict = "Larger tiles would be no faster" if tile != tiles[-1] else "No tile is larger"
-    rounded = float(f"{clock.seconds(tile):.1g}")
+    rounded = float(f"{times.seconds(tile):.1g}")
     reason = (
         f"{why} {verdict}: {_name(tile)} takes {'about ' * guessed}{format_bytes(scratch)} of "
-        f"scratch, of the {format_bytes(where.limit - resident)} that {where.limit_origin} leaves. "
-        f"Expected time: about {rounded:g} s. {job.traits.reason}"
+        f"scratch, of the {format_bytes(resources.limit - resident)} that {resources.limit_origin} "
+        f"leaves. Expected time: about {rounded:g} s. {job.traits.reason}"
     )
     if job.obstacle:
         reason += f" It cannot be cut into tiles, because {job.obstacle}."
-    plan = _plan(job, where, strategy, tile, count, resident, scratch, reason.strip())
-    return Decision(plan, tile, clock.seconds(tile))
+    plan = _plan(job, resources, strategy, tile, count, resident, scratch, reason.strip())
+    return Decision(plan, tile, times.seconds(tile))
 
 
 def _plan(
     job: Job,
-    where: Situation,
+    resources: Resources,
     strategy: str,
     tile: Tile,
     count: int,
@@ -196,25 +202,29 @@ def _plan(
         peak_bytes=resident + scratch,
         backend=job.traits.backend,
         reason=reason,
-        memory_limit=where.limit,
+        memory_limit=resources.limit,
         scratch_bytes=scratch,
         result_bytes=job.result_bytes,
         tile_count=count,
-        device_count=where.devices,
+        device_count=resources.devices,
         triangle=job.triangle and (tile[:2] != job.sizes[:2] or job.traits.blocked),
         mapped=tuple(zip(tile[:1:-1], job.sizes[:1:-1], strict=True)),
     )
 
 
-def _usable_bytes(room: int, where: Situation, strategy: str) -> float:
+def _usable_bytes(room: int, resources: Resources, strategy: str) -> float:
     """The scratch to aim for. Outside `jit` a loop allocates it again and again, on any thread."""
-    if where.traced or not where.machine.cores or strategy == WHOLE:
+    if resources.traced or not resources.machine.cores or strategy == WHOLE:
         return _USABLE_SHARE * room
     return max(room / (1 + _RETAINED_COPIES), _USABLE_SHARE * room - _MOST_RETAINED)
 
 
 def _search(
-    tiles: list[Tile], usable: float, meter: Meter, strategy: str, seconds: Callable[[Tile], float]
+    tiles: list[Tile],
+    usable: float,
+    profiler: Profiler,
+    strategy: str,
+    seconds: Callable[[Tile], float],
 ) -> tuple[int, int]:
     """The last tile measured to fit, or else the first tile, with its scratch.
 
@@ -225,7 +235,7 @@ def _search(
     fitting, too_large = None, len(tiles)
 
     def exceeds(index: int) -> bool:
-        return ratio * meter.estimate(tiles[index]).scratch > usable
+        return ratio * profiler.estimate(tiles[index]).scratch > usable
 
     for attempt in range(len(tiles) + 1):
         first, index = 0 if fitting is None else fitting[0] + 1, too_large - 1
@@ -236,8 +246,8 @@ def _search(
         ):
             break
         index = max(index, 0)
-        scratch = meter.measure(tiles[index], strategy)
-        ratio = scratch / max(meter.estimate(tiles[index]).scratch, 1)
+        scratch = profiler.measure(tiles[index], strategy)
+        ratio = scratch / max(profiler.estimate(tiles[index]).scratch, 1)
         if scratch <= usable:
             fitting = index, scratch
         elif index == 0:
@@ -255,7 +265,7 @@ def _name(tile: Tile) -> str:
 
 
 def advice_for_result(job: Job) -> str:
-    if job.outputs and max(len(port.shape) for port in job.outputs) > len(job.sizes) + 1:
+    if job.outputs and max(len(spec.shape) for spec in job.outputs) > len(job.sizes) + 1:
         return (
             "The result has axes beyond the two of examples: end the network with Flatten or "
             "GlobalAvgPool, so that each pair of examples gives one number."
@@ -271,19 +281,20 @@ def advice_for_result(job: Job) -> str:
     )
 
 
-def too_large(job: Job, where: Situation, resident: int) -> MemoryBudgetError:
-    rest = resident - where.result_bytes
+def too_large(job: Job, resources: Resources, resident: int) -> MemoryBudgetError:
+    rest = resident - resources.result_bytes
     beside = f", and inputs or cotangents {format_bytes(rest)}" if rest > resident / 20 else ""
     return MemoryBudgetError(
-        f"The result would take {format_bytes(where.result_bytes)} on a device{beside}, but "
-        f"{where.limit_origin} allows {format_bytes(where.limit)}. {advice_for_result(job)}",
+        f"The result would take {format_bytes(resources.result_bytes)} on a device{beside}, but "
+        f"{resources.limit_origin} allows {format_bytes(resources.limit)}. "
+        f"{advice_for_result(job)}",
         resident,
-        where.limit,
+        resources.limit,
     )
 
 
 def _no_tile_fits(
-    job: Job, where: Situation, strategy: str, tile: Tile, resident: int, scratch: int
+    job: Job, resources: Resources, strategy: str, tile: Tile, resident: int, scratch: int
 ) -> MemoryBudgetError:
     needed = resident + scratch
     advice = f"Raise `memory_limit` to at least {format_bytes(1.01 * needed)}"
@@ -296,8 +307,8 @@ def _no_tile_fits(
         advice += ", or use smaller examples."
     return MemoryBudgetError(
         f"{what} needs {format_bytes(needed)} ({format_bytes(scratch)} of scratch and "
-        f"{format_bytes(resident)} for the result and inputs), but {where.limit_origin} allows "
-        f"{format_bytes(where.limit)}. {advice}",
+        f"{format_bytes(resident)} for the result and inputs), but {resources.limit_origin} allows "
+        f"{format_bytes(resources.limit)}. {advice}",
         needed,
-        where.limit,
+        resources.limit,
     )

@@ -4,9 +4,10 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ntkbatch._core.division import ceil_div
+from ntkbatch._core.types import Device
 from ntkbatch._engine.jobs import tiling
 from ntkbatch._engine.jobs.job import COLUMNS, ROWS, Job, Tile
 from ntkbatch._engine.planning.estimate import Cost
@@ -35,7 +36,7 @@ class Machine(NamedTuple):
     cores: float
 
     @classmethod
-    def of(cls, device: Any, sharing: int = 1) -> "Machine":
+    def of(cls, device: Device, sharing: int = 1) -> "Machine":
         if device.platform != "cpu":
             return cls(3e12, 5e13, 2.5e11, 5e5, 2**30, 0)
         cores = core_count() / sharing
@@ -43,7 +44,7 @@ class Machine(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Clock:
+class TimeModel:
     job: Job
     machine: Machine
     devices: int
@@ -88,7 +89,7 @@ class Clock:
         step = self._tile_seconds(tile)
         if tile != job.sizes or self.on_host:  # Blocks are copied in, and added into the result.
             moved = sum(
-                port.block_bytes(tile) for port in job.inputs if port.axes[:2] != (None,) * 2
+                spec.block_bytes(tile) for spec in job.inputs if spec.axes[:2] != (None,) * 2
             )
             moved += self._output_bytes(tile) * (2 if job.triangle else 1)
             cached = 4 if moved <= self.machine.cache_bytes / 2 else 1
@@ -125,4 +126,4 @@ class Clock:
         )
 
     def _output_bytes(self, tile: Tile) -> int:
-        return sum(port.block_bytes(tile) for port in self.job.outputs)
+        return sum(spec.block_bytes(tile) for spec in self.job.outputs)

@@ -6,7 +6,7 @@ is run or lowered, when the length of every mapped axis is known.
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,24 +17,27 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ntkbatch._core import compat, symbolic
 from ntkbatch._core.selection import drop, merge, pick
+from ntkbatch._core.types import AnyArray
 from ntkbatch._engine.jobs import derived, transfer
 from ntkbatch._engine.jobs.job import Job
+from ntkbatch._engine.jobs.transfer import Operand
 from ntkbatch._engine.loops import mesh, symbolic_sizes
 from ntkbatch._engine.planning import planner
 from ntkbatch._engine.running import execution
 
+Tangent: TypeAlias = jax.Array | ad.Zero
 _tiled = Primitive("ntkbatch_tiled")
 _tiled.multiple_results = True
 
 
-def bind(job: Job, operands: Sequence[Any]) -> list[Any]:
+def bind(job: Job, operands: Sequence[Operand]) -> list[AnyArray]:
     """`job` as one operation of whatever program is being traced."""
-    values = [transfer.read(x, port) for port, x in zip(job.inputs, operands, strict=True)]
+    values = [transfer.read(x, spec) for spec, x in zip(job.inputs, operands, strict=True)]
     per_device = compat.is_per_device()
     grid = None if per_device else mesh.requested_mesh(job.options, job.home)
     needs_devices = grid is not None and not compat.has_ambient_mesh()
 
-    def bound(*values: Any) -> list[Any]:
+    def bound(*values: AnyArray) -> list[AnyArray]:
         # `jit` takes its devices from the shardings that it sees, and none inside a primitive.
         anchor = jnp.zeros((), bool)
         if grid is not None and needs_devices:
@@ -45,22 +48,24 @@ def bind(job: Job, operands: Sequence[Any]) -> list[Any]:
     if explicit is None:
         return bound(*values)
     # Tiles cut across shards, which arrays with explicitly sharded types do not allow.
-    spread = None if grid is None or job.is_empty else mesh.Spread.of(job, grid)
-    shardings = [mesh.moved_to(explicit, spread and spread.sharding(p)) for p in job.outputs]
+    sharded = None if grid is None or job.is_empty else mesh.ShardedLoop.of(job, grid)
+    shardings = [
+        mesh.moved_to(explicit, sharded.sharding(p) if sharded else None) for p in job.outputs
+    ]
     return jax.sharding.auto_axes(bound, out_sharding=shardings)(*values)
 
 
-def _run(anchor: Any, *operands: Any, job: Job, **_: Any) -> list[Any]:
+def _run(anchor: jax.Array, *operands: Operand, job: Job, **_: object) -> list[AnyArray]:
     return execution.execute(job, operands)
 
 
-def _types(*avals: Any, job: Job, **_: Any) -> list[Any]:
-    return [compat.shaped_array(port.shape, port.dtype, port.varying) for port in job.outputs]
+def _types(*avals: object, job: Job, **_: object) -> list[jax.core.ShapedArray]:
+    return [compat.shaped_array(spec.shape, spec.dtype, spec.varying) for spec in job.outputs]
 
 
 def _batch(
-    operands: Sequence[Any], axes: Sequence[int | None], *, job: Job, **params: Any
-) -> tuple[list[Any], list[Any]]:
+    operands: Sequence[jax.Array], axes: Sequence[int | None], *, job: Job, **params: object
+) -> tuple[list[jax.Array], list[int | None]]:
     values = [
         operand if axis is None else jnp.moveaxis(operand, axis, 0)
         for operand, axis in zip(operands, axes, strict=True)
@@ -75,14 +80,14 @@ def _batch(
 
 
 def _jvp(
-    primals: Sequence[Any], tangents: Sequence[Any], *, job: Job, **params: Any
-) -> tuple[list[Any], list[Any]]:
+    primals: Sequence[jax.Array], tangents: Sequence[Tangent], *, job: Job, **params: object
+) -> tuple[list[jax.Array], list[Tangent]]:
     results = _tiled.bind(*primals, job=derived.primal(job), **params)
     which = tuple(
-        type(tangent) is not ad.Zero and port.is_inexact
-        for port, tangent in zip(job.inputs, tangents[1:], strict=True)
+        type(tangent) is not ad.Zero and spec.is_inexact
+        for spec, tangent in zip(job.inputs, tangents[1:], strict=True)
     )
-    inexact = [port.is_inexact and any(which) for port in job.outputs]
+    inexact = [spec.is_inexact and any(which) for spec in job.outputs]
     moving = []
     if any(inexact):
         chosen = pick(which, tangents[1:])
@@ -92,8 +97,12 @@ def _jvp(
 
 
 def _transpose(
-    cotangents: Sequence[Any], anchor: Any, *operands: Any, job: Job, **params: Any
-) -> list[Any]:
+    cotangents: Sequence[Tangent],
+    anchor: jax.Array,
+    *operands: jax.Array | ad.UndefinedPrimal,
+    job: Job,
+    **params: object,
+) -> list[jax.Array | None]:
     linear = tuple(map(ad.is_undefined_primal, operands))
     used = tuple(type(cotangent) is not ad.Zero for cotangent in cotangents)
     if not any(used):
@@ -103,26 +112,26 @@ def _transpose(
     return [None, *merge(linear, results, [None] * len(operands))]
 
 
-def _lower(context: Any, *values: Any, job: Job, grid: Mesh | None, per_device: bool) -> Any:
-    def program(anchor: Any, *operands: Any) -> list[Any]:
+def _lower(context: Any, *values: object, job: Job, grid: Mesh | None, per_device: bool) -> Any:
+    def program(anchor: jax.Array, *operands: jax.Array) -> list[jax.Array]:
         if job.is_empty:
-            return [port.zeros() for port in job.outputs]
+            return [spec.zeros() for spec in job.outputs]
         devices = None if compat.is_per_device() else grid
         if compat.is_exported(context):
             return _exported(job, devices, operands)
         device = jax.local_devices(backend=context.module_context.platforms[0])[0]
         prepared = planner.for_program(job, device, devices)
-        spread = prepared.programs.spread
+        sharded = prepared.programs.sharded
         several = per_device or getattr(context.module_context.axis_context, "num_devices", 1) != 1
-        report = execution.reporter(job, prepared) if spread or not several else None
+        report = execution.reporter(job, prepared) if sharded or not several else None
         return prepared.programs.loop(prepared.tile)(*operands, report=report)
 
-    wide = any(port.dtype == np.float64 for port in (*job.inputs, *job.outputs))
+    wide = any(spec.dtype == np.float64 for spec in (*job.inputs, *job.outputs))
     with (compat.lowering_in_x64 if wide else contextlib.nullcontext)(context) as inner:
         return mlir.lower_fun(program)(inner, *values)
 
 
-def _exported(job: Job, grid: Mesh | None, operands: Sequence[Any]) -> list[Any]:
+def _exported(job: Job, grid: Mesh | None, operands: Sequence[jax.Array]) -> list[jax.Array]:
     """The loop for another process to run: it reports to no bar, and its sizes may be open."""
     if not symbolic.any_in(job.sizes):
         prepared = planner.for_export(job, grid)

@@ -5,13 +5,15 @@ import itertools
 import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from ntkbatch._core.types import AnyArray, Device, Shape
 from ntkbatch._engine.jobs import tiling, transfer
 from ntkbatch._engine.jobs.job import COLUMNS, ROWS, BlockSpec, Job, Tile
+from ntkbatch._engine.jobs.transfer import Operand
 from ntkbatch._engine.options import BATCH_ONLY
 from ntkbatch._engine.planning.planner import Prepared
 from ntkbatch._runtime.memory import MemoryBudgetError
@@ -51,7 +53,7 @@ class Canvas:
     def __init__(self, job: Job, region: Region) -> None:
         self._job, self._region = job, region
         sides = [len(span) for span in region]
-        self.arrays = [_aligned_zeros(port.block_shape(sides), port.dtype) for port in job.outputs]
+        self.arrays = [_aligned_zeros(spec.block_shape(sides), spec.dtype) for spec in job.outputs]
         self.missing = area(region)
 
     def paint(self, piece: Region, blocks: Sequence[np.ndarray]) -> None:
@@ -60,28 +62,28 @@ class Canvas:
         image = [spans[COLUMNS], spans[ROWS], *spans[2:]]
         on_diagonal = piece[ROWS] == piece[COLUMNS]
         reflects = job.triangle and region[ROWS] == region[COLUMNS] and not on_diagonal
-        for port, array, block in zip(job.outputs, self.arrays, blocks, strict=True):
-            if _speaks_for(job, port, piece):
-                if port.is_sum:
-                    block = block + array[port.window(spans)]
-                if port.mirror and on_diagonal:
-                    block = block / 2 + block.transpose(port.mirror) / 2
-                array[port.window(spans)] = block
-                if port.mirror and reflects:
-                    array[port.window(image)] = block.transpose(port.mirror)
+        for spec, array, block in zip(job.outputs, self.arrays, blocks, strict=True):
+            if _speaks_for(job, spec, piece):
+                if spec.is_sum:
+                    block = block + array[spec.window(spans)]
+                if spec.mirror and on_diagonal:
+                    block = block / 2 + block.transpose(spec.mirror) / 2
+                array[spec.window(spans)] = block
+                if spec.mirror and reflects:
+                    array[spec.window(image)] = block.transpose(spec.mirror)
         self.missing -= area(piece) * (2 if reflects else 1)
 
 
-def _speaks_for(job: Job, port: BlockSpec, piece: Region) -> bool:
+def _speaks_for(job: Job, spec: BlockSpec, piece: Region) -> bool:
     """Of the pieces that share a block which counts once, whether this is the one that counts."""
     leads = [part.start == 0 for part in piece]
     if job.triangle:
         leads[COLUMNS] = piece[ROWS] == piece[COLUMNS]
-    dims = zip(leads, port.axes, port.once, strict=True)
+    dims = zip(leads, spec.axes, spec.once, strict=True)
     return all(lead for lead, axis, once in dims if axis is None and once)
 
 
-def _aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+def _aligned_zeros(shape: Shape, dtype: np.dtype) -> np.ndarray:
     """JAX's CPU backend adopts an array so aligned without copying it."""
     size = math.prod(shape) * dtype.itemsize
     raw = np.zeros(size + _ALIGNMENT, np.uint8)
@@ -89,20 +91,28 @@ def _aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
+class _Launch(NamedTuple):
+    """A tile that is being computed, for the sake of a piece of it."""
+
+    piece: Region
+    starts: Sequence[int] = ()
+    results: Sequence[AnyArray] = ()
+
+
 class Stream:
     """Computes regions in turn on the local devices, shrinking its tile if memory runs out."""
 
-    def __init__(self, job: Job, prepared: Prepared, operands: Sequence[Any]) -> None:
+    def __init__(self, job: Job, prepared: Prepared, operands: Sequence[Operand]) -> None:
         self._job, self._prepared, self._tile = job, prepared, prepared.tile
         self._operands = [_sliceable(job, operand) for operand in operands]
         self._devices = itertools.cycle(prepared.devices)
-        self._blocks: dict[tuple[int, Any], tuple[Any, Any]] = {}
+        self._blocks: dict[tuple[int, Device], tuple[transfer.Window, AnyArray]] = {}
 
     def run(self, regions: Iterable[Region]) -> Iterator[tuple[Region, list[np.ndarray]]]:
         """Yields pieces that together cover `regions`, each with its block of every output."""
         waiting = iter(regions)
         pieces: Iterator[Region] = iter(())
-        flight: collections.deque[list[Any]] = collections.deque()
+        flight: collections.deque[_Launch] = collections.deque()
         depth = len(self._prepared.devices)
         while True:
             piece = next(pieces, None)
@@ -113,20 +123,20 @@ class Stream:
                 return
             try:
                 if piece is not None:
-                    flight.append([piece])
-                    flight[-1] += self._launch(piece)
+                    flight.append(_Launch(piece))  # So that it is tried again if it fails to start.
+                    flight[-1] = self._launch(piece)
                 if piece is not None and len(flight) <= depth:
                     continue
-                blocks = self._fetch(*flight[0])
+                blocks = self._fetch(flight[0])
             except (MemoryError, jax.errors.JaxRuntimeError) as error:
                 self._shrink(error)
-                waiting = itertools.chain([entry[0] for entry in flight], pieces, waiting)
+                waiting = itertools.chain([launch.piece for launch in flight], pieces, waiting)
                 pieces = iter(())
                 flight.clear()
                 continue
-            yield flight.popleft()[0], blocks
+            yield flight.popleft().piece, blocks
 
-    def _launch(self, piece: Region) -> tuple[list[int], Sequence[Any]]:
+    def _launch(self, piece: Region) -> _Launch:
         """Starts a full tile that covers `piece`, so that one compiled shape serves."""
         job, tile, device = self._job, self._tile, next(self._devices)
         starts = [
@@ -135,40 +145,41 @@ class Stream:
         ]
         spans = [slice(start, start + side) for start, side in zip(starts, tile, strict=True)]
         blocks = [
-            self._masked(i, port, spans, piece)
-            if any(port.once)
-            else self._block(i, port, spans, device)
-            for i, port in enumerate(job.inputs)
+            self._masked(i, spec, spans, piece)
+            if any(spec.once)
+            else self._block(i, spec, spans, device)
+            for i, spec in enumerate(job.inputs)
         ]
         origin = np.array(starts[:2], np.int32)
         if self._prepared.plan.strategy == BATCH_ONLY:
-            return starts, job.compute(origin, *blocks)
-        return starts, self._prepared.programs.one_tile(tile, device)(origin, *blocks)
+            return _Launch(piece, starts, job.compute(origin, *blocks))
+        program = self._prepared.programs.one_tile(tile, device)
+        return _Launch(piece, starts, program(origin, *blocks))
 
-    def _block(self, index: int, port: BlockSpec, spans: list[slice], device: Any) -> Any:
-        window = port.window(spans) if port.shape else ...
+    def _block(self, index: int, spec: BlockSpec, spans: list[slice], device: Device) -> AnyArray:
+        window = spec.window(spans) if spec.shape else ...
         last_window, block = self._blocks.get((index, device), (None, None))
-        if window != last_window:
-            block = transfer.read(self._operands[index], port, window)
+        if block is None or window != last_window:
+            block = transfer.read(self._operands[index], spec, window)
             if not self._job.untraceable:
                 block = jax.device_put(block, device)
             self._blocks[index, device] = window, block
         return block
 
-    def _masked(self, index: int, port: BlockSpec, spans: list[slice], piece: Region) -> np.ndarray:
+    def _masked(self, index: int, spec: BlockSpec, spans: list[slice], piece: Region) -> np.ndarray:
         """A block that counts once: zero wherever the tile reaches beyond its piece."""
-        block = np.zeros(port.block_shape(self._tile), port.dtype)
-        if _speaks_for(self._job, port, piece):
-            inside = port.window([slice(part.start, part.stop) for part in piece])
-            place = port.window(_within(piece, [span.start for span in spans]))
-            block[place] = transfer.read(self._operands[index], port, inside)
+        block = np.zeros(spec.block_shape(self._tile), spec.dtype)
+        if _speaks_for(self._job, spec, piece):
+            inside = spec.window([slice(part.start, part.stop) for part in piece])
+            place = spec.window(_within(piece, [span.start for span in spans]))
+            block[place] = transfer.read(self._operands[index], spec, inside)
         return block
 
-    def _fetch(self, piece: Region, starts: list[int], results: Sequence[Any]) -> list[np.ndarray]:
-        spans = _within(piece, starts)
+    def _fetch(self, launch: _Launch) -> list[np.ndarray]:
+        spans = _within(launch.piece, launch.starts)
         return [
-            np.asarray(block)[port.window(spans)]
-            for port, block in zip(self._job.outputs, results, strict=True)
+            np.asarray(block)[spec.window(spans)]
+            for spec, block in zip(self._job.outputs, launch.results, strict=True)
         ]
 
     def _shrink(self, error: Exception) -> None:
@@ -189,7 +200,7 @@ class Stream:
         self._blocks.clear()
 
 
-def _sliceable(job: Job, operand: Any) -> Any:
+def _sliceable(job: Job, operand: Operand) -> Operand:
     """NumPy slices a CPU array in place, and far sooner than JAX dispatches a slice."""
     on_cpu = (
         isinstance(operand, jax.Array)
