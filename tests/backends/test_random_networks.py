@@ -2,9 +2,11 @@
 
 import jax
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.compiling import unoptimized
+from support.agreement import TOLERANCE, assert_close
+from support.compiling import optimized, unoptimized
 
 from ntkbatch import stax
 from ntkbatch._core import compat
@@ -22,12 +24,14 @@ def networks(draw):
     """A network and the shape of one example. Hypothesis draws the structure, NumPy the values."""
     random = np.random.default_rng(draw(st.integers(0, 2**16)))
     example = draw(st.sampled_from([(), (7,), (4, 6), (5, 3), (6, 5)]))
-    parameterization = draw(st.sampled_from(["ntk", "standard"]))
+    parameterization = draw(st.sampled_from(["standard", "ntk"]))
+    zero_weights = draw(st.sampled_from([0, 0, 0.25]))
+    biases = draw(st.sampled_from([[None, 0.0, 1.0], [None, 0.0], [0.0]]))
 
     def scales():
-        b_std = draw(st.sampled_from([None, 0.0, 1.0]))
+        b_std = draw(st.sampled_from(biases))
         return {
-            "W_std": random.uniform(0.7, 1.7),
+            "W_std": random.uniform(0.7, 1.7) * (random.random() > zero_weights),
             "b_std": b_std and random.uniform(0.05, 0.7),
             "parameterization": parameterization,
         }
@@ -39,7 +43,10 @@ def networks(draw):
 
     def activation():
         a, b, c = random.uniform(0.2, 1.3, 3)
-        return draw(st.sampled_from([stax.Relu(), stax.ABRelu(-a, b), stax.Erf(a, b, c - 0.5)]))
+        rectifiers = [stax.Relu(), stax.ABRelu(-a, b), stax.LeakyRelu(a / 2)]
+        return draw(
+            st.sampled_from([*rectifiers, stax.Erf(a, b, c - 0.5), stax.Erf(), stax.Gelu()])
+        )
 
     def affine(spatial, *options):
         if not spatial or draw(st.integers(0, 5)) == 5:
@@ -83,30 +90,65 @@ def networks(draw):
     layers.append(stax.Dense(3, **scales()))
     if draw(st.booleans()):
         layers += [activation(), stax.Dense(1, **scales())]
-    return stax.serial(*layers), (*example, draw(st.sampled_from([2, 3, 6])))
+    return stax.serial(*layers), (*example, draw(st.sampled_from([2, 1, 3, 6])))
 
 
 def residual(*branches):
     return stax.serial(stax.FanOut(2), stax.parallel(*branches), stax.FanInSum())
 
 
-@settings(max_examples=10)
-@given(networks(), st.sampled_from(["float32", "float64"]), st.sampled_from([None, 1, 4]))
-def test_backends_agree(drawn, dtype, n2):
+def degenerate(example, seed):
+    """Ordinary, blank and partly blank examples, and a duplicate, an opposite and a multiple."""
+    random = np.random.default_rng(seed)
+    x, other, sparse = random.normal(size=(3, *example)).astype("float32")
+    sparse *= random.random((*example[:-1], 1) if example[1:] else example) < 0.3
+    corner = other.copy()
+    corner[1:] = 0
+    # A power of two, so that the multiple is exact.
+    return random.permutation([x, other, 0 * x, 0 * x, sparse, corner, x, -x, 4 * x])
+
+
+CASES = given(
+    networks(), st.sampled_from(["float32", "float64"]), st.booleans(), st.integers(0, 2**16)
+)
+
+
+def check(drawn, dtype, symmetric, seed, compiling):
     network, example = drawn
-    random = np.random.default_rng(0)
-    x1, x2 = (n and random.normal(size=(n, *example)).astype("float32") for n in (3, n2))
+    x = degenerate(example, seed)
     get = ("nngp", "ntk")
     with compat.enable_x64(True), unoptimized():
-        expected = jax.tree.map(np.asarray, network.kernel_fn(x1, x2, get, backend="reference"))
+        whole = jax.tree.map(np.asarray, network.kernel_fn(x, None, get, backend="reference"))
 
+    rows, columns = np.s_[:, :] if symmetric else np.s_[:7, 2:]
+    x1, x2 = x[rows], None if symmetric else x[columns]
     cpu = jax.devices("cpu")[0]
     with jax.default_device(cpu):
         native = network.kernel_fn._traits(x1, x2, get).backend == "native"
     for backend, device in [("xla", None)] + [("auto", cpu)] * native:
-        with compat.enable_x64(dtype == "float64"), jax.default_device(device), unoptimized():
-            found = network.kernel_fn(x1, x2, get, backend=backend)
-        for actual, exact in zip(found, expected, strict=True):
+        with compat.enable_x64(dtype == "float64"), jax.default_device(device), compiling():
+            kernels = network.kernel_fn(x1, x2, get, backend=backend)
+        for actual, exact in zip(kernels, whole, strict=True):
             assert actual.dtype == dtype
-            tolerance = (1e-5 if dtype == "float32" else 1e-9) * abs(exact).max()
-            np.testing.assert_allclose(actual, exact, rtol=0, atol=tolerance, err_msg=backend)
+            lengths = np.sqrt(exact.diagonal())
+            scale = np.outer(lengths[rows], lengths[columns])
+            assert_close(actual, exact[rows, columns], TOLERANCE[dtype], scale)
+
+
+@settings(max_examples=8)
+@CASES
+def test_backends_agree(drawn, dtype, symmetric, seed):
+    check(drawn, dtype, symmetric, seed, unoptimized)
+
+
+@settings(max_examples=4)
+@CASES
+def test_backends_agree_when_optimized(drawn, dtype, symmetric, seed):
+    check(drawn, dtype, symmetric, seed, optimized)
+
+
+@pytest.mark.thorough
+@settings(max_examples=12)
+@CASES
+def test_backends_agree_on_more_networks(drawn, dtype, symmetric, seed):
+    check(drawn, dtype, symmetric, seed, optimized)

@@ -4,15 +4,22 @@ import itertools
 
 import numpy as np
 
+from ntkbatch import stax
 from ntkbatch._program import ops
 
 RELU = ops.ABRelu(0.0, 1.0)
+GELU = ops.Pointwise(stax.Gelu())
 GLOBAL = ops.GlobalAvgPool()
 FLATTEN = ops.Flatten()
 
 
 def dense(w=1.4, b=0.2):
     return ops.Affine(w**2, b**2, w**2, b**2)
+
+
+def standard(layer, ntk_gain=3.0, ntk_bias=1.0):
+    """`layer` in the standard parameterization, where T grows whatever the variances are."""
+    return layer._replace(ntk_gain=ntk_gain, ntk_bias=ntk_bias)
 
 
 def conv(shape=(3, 3), padding="SAME", strides=None, w=1.4, b=0.2):
@@ -79,12 +86,25 @@ def _activate(op, k):
         scale = 2 * op.a**2 / np.pi
         value = scale * np.arcsin(gain * k / np.sqrt(n)) + op.c**2
         return value, scale * gain / np.sqrt(n - (gain * k) ** 2)
+    if isinstance(op, ops.Pointwise):
+        assert isinstance(op.rule, stax.Gelu)
+        value, slope = _gelu(op.gain * k, op.gain * q1, op.gain * q2)
+        return value, op.gain * slope
     # Where the sine is all rounding error, the angle is 0 or pi.
     square = q1 * q2 - k * k
     sine = np.sqrt(np.where(square > 1e-14 * q1 * q2, square, 0))
     bend = (op.a - op.b) ** 2 / (2 * np.pi)
-    slope = (op.a**2 + op.b**2) / 2 - bend * np.arctan2(sine, k)
+    slope = (op.a**2 + op.b**2) / 2 - bend * np.where(q1 * q2 > 0, np.arctan2(sine, k), np.pi / 2)
     return bend * sine + slope * k, slope
+
+
+def _gelu(k, q1, q2):
+    """Tsuchida et al. (2021), and its derivative in K."""
+    n, square = (1 + q1) * (1 + q2), q1 * q2 - k * k
+    d = 1 + q1 + q2 + np.where(square > 1e-14 * q1 * q2, square, 0)
+    both_positive = 0.25 + np.arctan2(k, np.sqrt(d)) / (2 * np.pi)
+    value = k * both_positive + (k * k + q1 * q2 * d) / (2 * np.pi * n * np.sqrt(d))
+    return value, both_positive + k / np.sqrt(d) * ((2 + q1 + q2) / n + 1 / d) / (2 * np.pi)
 
 
 def kernels(program, x1, x2=None):
@@ -110,6 +130,11 @@ PROGRAMS = {
     "dense_mixed": ((dense(), _LEAKY, dense(), _NESTED, ops.ABRelu(-1.0, 1.0), dense()), (3,)),
     "standard": ((ops.Affine(1.7, 0.1, 12.0, 1.0), RELU, ops.Affine(0.6, 0.0, 4.0, 0.0)), (5,)),
     "flatten_first": ((dense(), FLATTEN, dense(), _ERF, dense()), (3, 2, 2)),
+    "dense_gelu": ((dense(), GELU, dense(), GELU._replace(gain=0.3), dense(), RELU), (7,)),
+    "pooled_gelu": (
+        (conv(), GELU, pool(), conv((2, 1)), GELU._replace(gain=3.0), conv(), RELU, GLOBAL),
+        (4, 4, 2),
+    ),
     "flat": ((*[conv(), RELU] * 3, FLATTEN, dense(), RELU, dense()), (5, 4, 3)),
     "flat_mixed": (
         (conv((2, 3), "CIRCULAR", (2, 1)), _ERF, conv((2, 2), "VALID"), _LEAKY, conv(), FLATTEN),

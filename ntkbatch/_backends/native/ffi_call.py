@@ -5,17 +5,21 @@ It takes sets of coefficients (sets, size) and flattened examples (n, features),
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Primitive
+from jax import Array
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import mlir
 
 from ntkbatch._backends.native import library
 from ntkbatch._backends.native.schedule import RECTANGLE, VARIANCES, Schedule
 from ntkbatch._core import compat
+from ntkbatch._core.types import AnyArray
 
 
 class Request(NamedTuple):
@@ -32,31 +36,34 @@ _kernels_p = Primitive("ntkbatch_native")
 _kernels_p.multiple_results = True
 
 
-def call(schedule: Schedule, request: Request, coefficients: Any, *inputs: Any) -> list[jax.Array]:
+def call(
+    schedule: Schedule, request: Request, coefficients: AnyArray, *inputs: Array
+) -> list[Array]:
     """Whichever of the NNGP and the NTK are wanted. A rectangle has two inputs, other jobs one."""
     operands = compat.vary_together((coefficients, *inputs))
     return _kernels_p.bind(*operands, schedule=schedule, request=request)
 
 
-def _shape(request: Request, coefficients: Any, *inputs: Any) -> tuple[int, int, int]:
+def _shape(request: Request, *operands: Array | ShapedArray) -> tuple[int, int, int]:
+    coefficients, *inputs = operands
     rows = 1 if request.job == VARIANCES else inputs[0].shape[0]
     return coefficients.shape[0], rows, inputs[-1].shape[0]
 
 
-def _abstract(*operands: Any, schedule: Schedule, request: Request) -> list[Any]:
+def _abstract(*operands: ShapedArray, schedule: Schedule, request: Request) -> list[ShapedArray]:
     shape = _shape(request, *operands)
     result = operands[0].update(shape=shape, weak_type=False, **_unsharded(operands[0]))
     return [result] * (request.wants_nngp + request.wants_ntk)
 
 
-def _unsharded(aval: Any) -> dict[str, Any]:
+def _unsharded(aval: ShapedArray) -> dict[str, jax.sharding.Sharding]:
     sharding = getattr(aval, "sharding", None)
     if sharding is None:
         return {}
     return {"sharding": sharding.update(spec=jax.sharding.PartitionSpec(None, None, None))}
 
 
-def _through_ffi(*operands: Any, schedule: Schedule, request: Request) -> list[jax.Array]:
+def _through_ffi(*operands: Array, schedule: Schedule, request: Request) -> list[Array]:
     coefficients, x1, x2 = operands[0], operands[1], operands[-1]
     shape, dtype = _shape(request, *operands), np.dtype(x1.dtype)
     wanted = (request.wants_nngp, request.wants_ntk)
@@ -73,7 +80,9 @@ def _through_ffi(*operands: Any, schedule: Schedule, request: Request) -> list[j
     return [matrix for matrix, wants in zip(matrices, wanted, strict=True) if wants]
 
 
-def _lower(context: Any, *operands: Any, **parameters: Any) -> Any:
+def _lower(
+    context: mlir.LoweringRuleContext, *operands: mlir.ir.Value, **parameters: object
+) -> Any:
     if compat.is_exported(context):  # No other process has the library. See `fallback.py`.
         blanks = [(aval.shape, np.nan, aval.dtype) for aval in context.avals_out]
         return mlir.lower_fun(lambda *_: [jnp.full(*blank) for blank in blanks])(context, *operands)
@@ -81,11 +90,11 @@ def _lower(context: Any, *operands: Any, **parameters: Any) -> Any:
 
 
 def _batched(
-    operands: Any, axes: Any, *, schedule: Schedule, request: Request
-) -> tuple[list[jax.Array], list[int]]:
+    operands: Sequence[Array], axes: Sequence[int | None], *, schedule: Schedule, request: Request
+) -> tuple[list[Array], list[int]]:
     mapped = {i: jnp.moveaxis(operands[i], a, 0) for i, a in enumerate(axes) if a is not None}
 
-    def run(changed: dict[int, jax.Array]) -> list[jax.Array]:
+    def run(changed: dict[int, Array]) -> list[Array]:
         return call(schedule, request, *(changed.get(i, x) for i, x in enumerate(operands)))
 
     index, stack = next(iter(mapped.items()))
@@ -101,7 +110,7 @@ def _batched(
     return results, [axis] * len(results)
 
 
-def _without_unused(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+def _without_unused(used: list[bool], equation: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
     """The NNGP is found on the way to the NTK, but need not be stored."""
     if not any(used):
         return [False] * len(equation.invars), None
@@ -115,13 +124,13 @@ def _without_unused(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
 
 
 @functools.partial(jax.jit, static_argnames=("schedule", "request"))
-def _eagerly(*operands: Any, schedule: Schedule, request: Request) -> list[jax.Array]:
+def _eagerly(*operands: Array, schedule: Schedule, request: Request) -> list[Array]:
     return call(schedule, request, *operands)
 
 
-def _impl(*operands: Any, **parameters: Any) -> list[jax.Array]:
+def _impl(*operands: Array, schedule: Schedule, request: Request) -> list[Array]:
     with jax.disable_jit(False):
-        return _eagerly(*operands, **parameters)
+        return _eagerly(*operands, schedule=schedule, request=request)
 
 
 _kernels_p.def_impl(_impl)

@@ -14,8 +14,20 @@ import numpy as np
 from ntkbatch._core import compat
 
 TARGET = "ntkbatch_kernels"
-_INTERFACE = 1
+_INTERFACE = 2
 _REINSTALL = "install ntkbatch again (`pip install --force-reinstall --no-deps --no-cache-dir ...`)"
+
+
+class Activation(NamedTuple):
+    """An activation as the C++ knows it."""
+
+    code: int
+    parameters: int
+    columns: int
+    """How many values it keeps for each position of each example."""
+
+
+LINEAR, RECTIFIER = Activation(0, 0, 0), Activation(1, 2, 1)
 
 
 class Library(NamedTuple):
@@ -24,6 +36,8 @@ class Library(NamedTuple):
     functions: ctypes.CDLL
     instruction_sets: tuple[str, ...]
     """Those that this processor runs, fastest first."""
+    activations: dict[str, Activation]
+    """Those of `src/activations.h`, by the names of their classes."""
 
 
 def _find(name: str) -> pathlib.Path | None:
@@ -71,7 +85,19 @@ def load() -> Library | str:
     names: list[str] = []
     while name := functions.ntkbatch_instruction_set(len(names)):
         names.append(name.decode())
-    return Library(functions, tuple(names))
+    return Library(functions, tuple(names), _activations(functions))
+
+
+def _activations(functions: ctypes.CDLL) -> dict[str, Activation]:
+    describe = functions.ntkbatch_activation
+    describe.restype = ctypes.c_char_p
+    parameters, columns = ctypes.c_int(), ctypes.c_int()
+    listed: dict[str, Activation] = {}
+    while name := describe(len(listed), ctypes.byref(parameters), ctypes.byref(columns)):
+        code = RECTIFIER.code + 1 + len(listed)
+        # Like a rectifier, each also keeps the root of its input's variance.
+        listed[name.decode()] = Activation(code, parameters.value, 1 + columns.value)
+    return listed
 
 
 @functools.cache

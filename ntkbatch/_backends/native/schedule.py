@@ -3,18 +3,17 @@
 import dataclasses
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ntkbatch._backends.native import steps
-from ntkbatch._backends.native.steps import Pair, Reader, Stage, UnsupportedError
+from ntkbatch._backends.native import library, steps
+from ntkbatch._backends.native.steps import Reader, Stage, UnsupportedError
+from ntkbatch._core.types import AnyArray, Shape, TreeDef
 from ntkbatch._program import ops
 
 RECTANGLE, TRIANGLE, VARIANCES = range(3)
-_TABLE_COLUMNS = {steps.LINEAR: 0, steps.RELU: 1, steps.ERF: 2}
 _LARGEST = 2**31 - 1
 _NOT_NEEDED = (-1, -1)
 
@@ -25,7 +24,7 @@ class Schedule:
 
     integers: np.ndarray
     """The header from `dense` on, the stages, and the steps."""
-    leaves: tuple[tuple[int, Pair], ...]
+    leaves: tuple[tuple[int, Shape], ...]
     """The index and shape of each leaf, in the order of their places among the coefficients."""
     cells: int
     """How many cells one pair takes through steps."""
@@ -36,23 +35,23 @@ class Schedule:
     def __repr__(self) -> str:
         return f"Schedule({self.cells} cells)"
 
-    def coefficients(self, program: ops.Program, dtype: Any) -> Any:
+    def coefficients(self, program: ops.Program, dtype: np.dtype) -> AnyArray:
         """The program's numbers as one set, (1, size)."""
         values = jax.tree.leaves(program)
-        numpy: Any = jnp if any(isinstance(value, jax.Array) for value in values) else np
+        numpy = jnp if any(isinstance(value, jax.Array) for value in values) else np
         parts = [np.array(steps.CONSTANTS, dtype)]
         for index, shape in self.leaves:
             parts.append(numpy.broadcast_to(numpy.asarray(values[index], dtype), shape).reshape(-1))
         return numpy.concatenate(parts)[None]
 
 
-def find(program: ops.Program, example_shape: Pair) -> Schedule:
+def find(program: ops.Program, example_shape: Shape) -> Schedule:
     """Raises `UnsupportedError` for a program that the C++ cannot run."""
     return _schedule(jax.tree.structure(tuple(program)), tuple(example_shape))
 
 
 @functools.lru_cache(maxsize=64)
-def _schedule(structure: Any, example_shape: Pair) -> Schedule:
+def _schedule(structure: TreeDef, example_shape: Shape) -> Schedule:
     program = structure.unflatten(range(structure.num_leaves))
     spatial, channels = example_shape[:-1], example_shape[-1]
     if not math.prod(example_shape):
@@ -80,10 +79,10 @@ def _schedule(structure: Any, example_shape: Pair) -> Schedule:
         cells += _cells(stage, entry, pairs)
         products = products or cells * channels
         for step in stage.steps:
-            step_rows += [step.source.buffer, step.addend, step.target, step.activation]
-            step_rows += [*step.affine, *step.shape, table, *_spacing(stage, step.source, pairs)]
-            step_rows += [*step.slides[0], *step.slides[1]]
-            table += _TABLE_COLUMNS[step.activation] * math.prod(s.outputs for s in step.slides)
+            step_rows += [step.source.buffer, step.addend, step.target, step.activation.code]
+            step_rows += [*step.affine, step.gain, *step.parameters, table]
+            step_rows += [*_spacing(stage, step.source, pairs), *step.slides[0], *step.slides[1]]
+            table += step.activation.columns * math.prod(s.outputs for s in step.slides)
             cells += _cells(stage, step.source, pairs)
     if table > _LARGEST:
         raise UnsupportedError("One example has more activations than the native kernels index.")
@@ -102,16 +101,16 @@ def _flattens_first(program: ops.Program) -> bool:
 
 
 def _activates(stage: Stage) -> bool:
-    return any(step.activation != steps.LINEAR for step in stage.steps)
+    return any(step.activation != library.LINEAR for step in stage.steps)
 
 
-def _reaches(stages: list[Stage], to_the_end: bool) -> list[Pair]:
+def _reaches(stages: list[Stage], to_the_end: bool) -> list[Shape]:
     """The largest output offset that each stage must compute along each axis.
 
     Unless `to_the_end`, only the variances that activations read are wanted.
     """
-    reaches: list[Pair] = []
-    wanted: Pair | None = (0, 0) if to_the_end else None  # of the next stage's input
+    reaches: list[Shape] = []
+    wanted: Shape | None = (0, 0) if to_the_end else None  # of the next stage's input
     for stage in reversed(stages):
         if wanted is None and not _activates(stage):
             reaches.append(_NOT_NEEDED)
@@ -152,12 +151,12 @@ def _is_cyclic(stage: Stage, axis: int, reach: int) -> bool:
     return True
 
 
-def _spacing(stage: Stage, value: steps.Value, reach: Pair) -> Pair:
+def _spacing(stage: Stage, value: steps.Value, reach: Shape) -> Shape:
     """The offsets of `value` that reach the stage's output are the multiples of these."""
     strides = zip(stage.result.strides, value.strides, reach, strict=True)
     return tuple(total // so_far if far else 1 for total, so_far, far in strides)
 
 
-def _cells(stage: Stage, value: steps.Value, reach: Pair) -> int:
+def _cells(stage: Stage, value: steps.Value, reach: Shape) -> int:
     axes = zip(value.sizes, _spacing(stage, value, reach), reach, strict=True)
     return math.prod((2 * far + 1) * n - spacing * far * (far + 1) for n, spacing, far in axes)

@@ -4,18 +4,20 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
+
+from ntkbatch._backends.native import library
+from ntkbatch._core.types import Shape
 from ntkbatch._program import ops
 
-LINEAR, RELU, ERF = range(3)
 POOL, MEAN_OF_ALL, MEAN_OF_DIAGONAL = range(3)
 # A set of coefficients starts with these constants, so that each is its own place.
 CONSTANTS = (0, 1)
 _IDENTITY = (1, 0, 0, 0)
 _MOST_BUFFERS = 64
-
-Pair = tuple[int, ...]
+_MOST_PARAMETERS = 4
 
 
 class UnsupportedError(Exception):
@@ -37,7 +39,7 @@ class Slide(NamedTuple):
         return (self.outputs - 1) * self.stride + self.size > self.inputs
 
 
-def slides(window: ops.Window | None, sizes: Pair) -> tuple[Slide, ...]:
+def slides(window: ops.Window | None, sizes: Shape) -> tuple[Slide, ...]:
     """A window along both axes. One-dimensional data are images of one row."""
     result = [Slide(n, n) for n in sizes]
     if window is None:
@@ -54,20 +56,21 @@ class Value(NamedTuple):
     """An image in a buffer, and the product of the strides since its stage began."""
 
     buffer: int
-    sizes: Pair
-    strides: Pair = (1, 1)
+    sizes: Shape
+    strides: Shape = (1, 1)
 
 
 @dataclasses.dataclass
 class Step:
-    """target = activation(affine(window(source))), or source + addend."""
+    """target = activation(gain affine(window(source))), or source + addend."""
 
     source: Value
     target: int
     slides: tuple[Slide, ...]
     affine: tuple[int, ...] = _IDENTITY
-    activation: int = LINEAR
-    shape: tuple[int, ...] = (0, 0, 0)
+    activation: library.Activation = library.LINEAR
+    gain: int = 1
+    parameters: tuple[int, ...] = (0,) * _MOST_PARAMETERS
     addend: int = -1
 
 
@@ -75,7 +78,7 @@ class Step:
 class Stage:
     """Steps that keep offsets apart, then a sink that mixes them."""
 
-    sizes: Pair
+    sizes: Shape
     steps: list[Step]
     result: Value
     aligned: list[bool]
@@ -85,45 +88,44 @@ class Stage:
     normalize_edges: bool = False
 
 
+class Unrolled(NamedTuple):
+    """An operation, the counts of the loops around it, and which of all their turns this is."""
+
+    op: ops.Op
+    counts: Shape
+    turn: int
+
+
 class Reader:
     """Walks a program whose leaves are their own indices."""
 
-    def __init__(self, program: ops.Program, spatial: Pair) -> None:
+    def __init__(self, program: ops.Program, spatial: Shape) -> None:
         if len(spatial) > 2:
             raise UnsupportedError(
                 f"The native kernels take up to two spatial axes, and the input has {len(spatial)}."
             )
         self.stages: list[Stage] = []
         self.buffers = 1
-        self.leaves: dict[int, tuple[int, Pair]] = {}
+        self.leaves: dict[int, tuple[int, Shape]] = {}
         """For each leaf in the order of their places: its first place, and its shape."""
         self._places = len(CONSTANTS)
         self._spatial = bool(spatial)
         self._begin((1, 1, *spatial)[-2:])
-        result = self._chain(self._unrolled(program), self.stages[0].result, top=True)
+        result = self._chain(_unrolled(program), self.stages[0].result, top=True)
         self._end(result, MEAN_OF_DIAGONAL, None)
         if self._spatial:
             raise UnsupportedError("The native kernels need Flatten or GlobalAvgPool at the end.")
 
-    def _unrolled(
-        self, program: ops.Program, counts: Pair = (), turn: int = 0
-    ) -> Iterator[tuple[Any, Pair, int]]:
-        """Each operation, with the counts of the loops around it and which of their turns it is."""
-        for op in program:
-            if isinstance(op, ops.Loop):
-                for i in range(op.count):
-                    yield from self._unrolled(op.body, (*counts, op.count), turn * op.count + i)
-            else:
-                yield op, counts, turn
-
-    def _locate(self, leaves: tuple[int, ...], counts: Pair, turn: int) -> tuple[int, ...]:
+    def _locate(self, coefficients: object, counts: Shape, turn: int) -> tuple[int, ...]:
+        """The places of a tree's leaves in a set of coefficients."""
+        leaves = jax.tree.leaves(coefficients)
         for leaf in leaves:
             if leaf not in self.leaves:
                 self.leaves[leaf] = (self._places, counts)
                 self._places += math.prod(counts)
         return tuple(self.leaves[leaf][0] + turn for leaf in leaves)
 
-    def _begin(self, sizes: Pair) -> Value:
+    def _begin(self, sizes: Shape) -> Value:
         self._busy = {0}
         self.stages.append(Stage(sizes, [], Value(0, sizes), [True, True]))
         return self.stages[-1].result
@@ -144,30 +146,25 @@ class Reader:
         self.buffers = max(self.buffers, buffer + 1)
         return buffer
 
-    def _chain(self, operations: Iterator[tuple[Any, Pair, int]], value: Value, top: bool) -> Value:
+    def _chain(self, operations: Iterator[Unrolled], value: Value, top: bool) -> Value:
         """Within a branch, the input's buffer is kept for the other branches."""
         kept = -1 if top else value.buffer
         open_step = None  # an affine step that the next activation can join
         for op, counts, turn in operations:
             previous, open_step = open_step, None
             if isinstance(op, ops.Affine):
-                leaves: Any = (op.w_var, op.b_var, op.ntk_gain, op.ntk_bias)
                 value = self._step(value, op.window, kept)
                 open_step = self.stages[-1].steps[-1]
-                open_step.affine = self._locate(leaves, counts, turn)
-            elif isinstance(op, ops.ABRelu | ops.Erf):
+                open_step.affine = self._locate(op, counts, turn)
+            elif isinstance(op, ops.ABRelu | ops.Erf | ops.Pointwise):
                 if previous is None:
                     value = self._step(value, None, kept)
-                step = self.stages[-1].steps[-1]
-                leaves = (op.a, op.b, op.c if isinstance(op, ops.Erf) else op.b)
-                step.activation = ERF if isinstance(op, ops.Erf) else RELU
-                step.shape = self._locate(leaves, counts, turn)
+                self._activate(op, counts, turn)
             elif isinstance(op, ops.Sum):
-                branches = [self._unrolled(branch, counts, turn) for branch in op.branches]
+                branches = [_unrolled(branch, counts, turn) for branch in op.branches]
                 value = self._sum(branches, value, kept)
             elif not isinstance(op, ops.AvgPool | ops.GlobalAvgPool | ops.Flatten):
-                name = type(op.rule if isinstance(op, ops.Pointwise) else op).__name__
-                raise UnsupportedError(f"The native kernels have no rule for {name}.")
+                raise _no_rule(op)
             elif self._spatial and not top:
                 raise UnsupportedError(
                     f"The native kernels cannot run {type(op).__name__} inside a branch of a sum."
@@ -175,6 +172,15 @@ class Reader:
             elif self._spatial:
                 value = self._sink(op, value)
         return value
+
+    def _activate(self, op: ops.Op, counts: Shape, turn: int) -> None:
+        """Ends the last step with an activation."""
+        step, rule = self.stages[-1].steps[-1], op
+        if isinstance(op, ops.Pointwise):
+            (step.gain,), rule = self._locate(op.gain, counts, turn), op.rule
+        places = self._locate(rule, counts, turn)
+        step.activation = _activation(rule, len(places))
+        step.parameters = places + step.parameters[len(places) :]
 
     def _sink(self, op: ops.Op, value: Value) -> Value:
         if isinstance(op, ops.AvgPool):
@@ -194,7 +200,7 @@ class Reader:
         strides = tuple(a * slide.stride for a, slide in zip(value.strides, along, strict=True))
         return Value(target, tuple(slide.outputs for slide in along), strides)
 
-    def _sum(self, branches: list[Any], value: Value, kept: int) -> Value:
+    def _sum(self, branches: list[Iterator[Unrolled]], value: Value, kept: int) -> Value:
         stage = self.stages[-1]
         total = self._chain(branches[0], value, top=False)
         for branch in branches[1:]:
@@ -208,3 +214,27 @@ class Reader:
             total = total._replace(buffer=target)
         self._busy -= {value.buffer} - {kept, total.buffer}
         return total
+
+
+def _unrolled(program: ops.Program, counts: Shape = (), turn: int = 0) -> Iterator[Unrolled]:
+    for op in program:
+        if isinstance(op, ops.Loop):
+            for i in range(op.count):
+                yield from _unrolled(op.body, (*counts, op.count), turn * op.count + i)
+        else:
+            yield Unrolled(op, counts, turn)
+
+
+def _activation(rule: object, parameters: int) -> library.Activation:
+    if isinstance(rule, ops.ABRelu):
+        return library.RECTIFIER
+    listed = library.require().activations.get(type(rule).__name__)
+    # A user's class may have the name of one of the package's, and another formula.
+    built_in = type(rule).__module__.startswith("ntkbatch.")
+    if listed is None or not built_in or listed.parameters != parameters:
+        raise _no_rule(rule)
+    return listed
+
+
+def _no_rule(rule: object) -> UnsupportedError:
+    return UnsupportedError(f"The native kernels have no rule for {type(rule).__name__}.")

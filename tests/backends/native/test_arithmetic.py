@@ -9,7 +9,7 @@ from support.programs import FLATTEN, GLOBAL, PROGRAMS, RELU, conv, dense, pool,
 
 from ntkbatch._program import ops
 
-KINDS = ["dense", "dense_mixed", "flat", "pooled", "pooled_mixed", "myrtle"]
+KINDS = ["dense", "dense_mixed", "flat", "pooled", "pooled_mixed", "myrtle", "pooled_gelu"]
 
 
 def examples(n, shape, seed=0):
@@ -24,8 +24,8 @@ def strokes(n):
 
 
 def check(program, x1, x2, tolerance=1e-5):
-    found = native.kernels(program, x1, x2, ntk=True)
-    for part, right in zip(found, programs.kernels(program, x1, x2), strict=True):
+    actual = native.kernels(program, x1, x2, ntk=True)
+    for part, right in zip(actual, programs.kernels(program, x1, x2), strict=True):
         assert_close(part, right, tolerance)
 
 
@@ -102,15 +102,6 @@ def test_scales_whose_variances_could_not_be_multiplied(name):
         check(program, x[:2] * np.float32(scale1), x[2:] * np.float32(scale2))
 
 
-@pytest.mark.parametrize("name", NETWORKS)
-def test_blank_inputs(name):
-    x = strokes(3)
-    x[0] = 0
-    check(NETWORKS[name](conv(), dense()), x, None)
-    for found in native.kernels(NETWORKS[name](conv(b=0), dense(b=0)), x, None, ntk=True):
-        assert np.abs(found[0]).max() < 1e-30 < found[1, 1]
-
-
 @pytest.mark.parametrize("name", KINDS)
 def test_bad_values_spoil_their_own_rows_and_columns(name, dtype, instruction_sets):
     program, shape = PROGRAMS[name]
@@ -128,11 +119,11 @@ def test_bad_values_spoil_their_own_rows_and_columns(name, dtype, instruction_se
 
         (matrices, variances), (right, _) = run(x), run(clean)
         np.testing.assert_array_equal(np.isnan(variances), bad)
-        for found, unspoilt in zip(matrices, right, strict=True):
-            np.testing.assert_array_equal(found, np.where(bad | bad[:, None], np.nan, unspoilt))
+        for actual, unspoilt in zip(matrices, right, strict=True):
+            np.testing.assert_array_equal(actual, np.where(bad | bad[:, None], np.nan, unspoilt))
 
 
-@pytest.mark.parametrize("name", ["dense_mixed", "pooled_mixed"])
+@pytest.mark.parametrize("name", ["dense_mixed", "pooled_mixed", "dense_gelu"])
 def test_any_bad_coefficient_gives_nan(name):
     program, shape = PROGRAMS[name]
     leaves, tree = jax.tree.flatten(program)

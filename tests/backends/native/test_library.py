@@ -83,11 +83,11 @@ def test_the_declared_interface_matches_jaxlibs_header():
         "kFloat32": "DataType_F32",
         "kFloat64": "DataType_F64",
     }
-    claims = [f"{ours} == XLA_FFI_{theirs}" for ours, theirs in constants.items()]
-    for (ours, theirs), fields in structs.items():
+    claims = [f"{declared} == XLA_FFI_{official}" for declared, official in constants.items()]
+    for (declared, official), fields in structs.items():
         for names in (field.split("=") for field in fields.split()):
             claims.append(
-                f"offsetof({ours}, {names[0]}) == offsetof(XLA_FFI_{theirs}, {names[-1]})"
+                f"offsetof({declared}, {names[0]}) == offsetof(XLA_FFI_{official}, {names[-1]})"
             )
     source = (
         '#include "xla_abi.h"\n#include "xla/ffi/api/c_api.h"\nusing namespace ntkbatch::xla;\n'

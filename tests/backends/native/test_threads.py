@@ -12,8 +12,6 @@ import os
 
 os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
 
-import os
-
 import jax
 import numpy as np
 
@@ -33,9 +31,7 @@ assert (np.asarray(jax.vmap(ntk)(np.linspace(1, 2, 24))) > 0).all()
 
 
 @pytest.mark.thorough
-@pytest.mark.skipif(
-    not hasattr(os, "sched_setaffinity"), reason="Requirements a pool of two threads"
-)
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs a pool of two threads")
 def test_a_helper_that_the_pool_runs_on_the_spot():
     flags = {"XLA_FLAGS": "--xla_force_host_platform_device_count=2", "JAX_PLATFORMS": "cpu"}
     subprocess.run([sys.executable, "-c", SCRIPT], env=os.environ | flags, check=True, timeout=300)

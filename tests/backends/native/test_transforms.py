@@ -37,20 +37,20 @@ def test_nested_vmaps_of_every_operand(kind, symmetric):
     function = jax.vmap(jax.vmap(function, (0, None, None)), (None, 0, None))
     if not symmetric:
         function = jax.vmap(function, (None, None, 0))
-    found = jax.jit(jax.vmap(function, (1, None, None)))(
+    actual = jax.jit(jax.vmap(function, (1, None, None)))(
         W.reshape(4, 2), x1, None if symmetric else x2
     )
     expected = [
         [[[right(w, a, b, kind) for w in ws] for a in x1] for b in ([None] if symmetric else x2)]
         for ws in W.reshape(4, 2).T
     ]
-    assert_close(found, np.reshape(expected, found.shape), 1e-5)
+    assert_close(actual, np.reshape(expected, actual.shape), 1e-5)
 
 
 def test_one_vmap_of_several_operands():
     x = examples(8, 3, 3, 2, 2)
-    found = jax.vmap(ntk, (0, 0, None))(W, x, x[0])
-    assert_close(found, [right(w, a, x[0]) for w, a in zip(W, x, strict=True)], 1e-5)
+    actual = jax.vmap(ntk, (0, 0, None))(W, x, x[0])
+    assert_close(actual, [right(w, a, x[0]) for w, a in zip(W, x, strict=True)], 1e-5)
 
 
 def test_vmap_of_variances():
@@ -67,8 +67,8 @@ def test_a_sweep_longer_than_the_scratch_holds_at_once():
         return (*[dense(w), RELU] * 30, dense(w))
 
     x, ws = examples(3, 5), np.linspace(1.3, 1.5, 40, dtype=np.float32)
-    found = jax.jit(jax.vmap(lambda w: native.kernels(program(w), x, None, ntk=False)[0]))(ws)
-    assert_close(found, [programs.kernels(program(float(w)), x)[0] for w in ws], 1e-5)
+    actual = jax.jit(jax.vmap(lambda w: native.kernels(program(w), x, None, ntk=False)[0]))(ws)
+    assert_close(actual, [programs.kernels(program(float(w)), x)[0] for w in ws], 1e-5)
 
 
 @pytest.mark.parametrize("transform", ["scan", "pmap", "shard_map"])
@@ -77,17 +77,17 @@ def test_every_device_at_once_with_more_workers_than_threads(transform, monkeypa
     x, devices = examples(20, 6, 6, 2), jax.local_devices(backend="cpu")
     function = functools.partial(ntk, x1=x, x2=x[:9])
     if transform == "scan":
-        found = jax.lax.map(function, W)
+        actual = jax.lax.map(function, W)
     elif transform == "pmap":
-        found = jax.pmap(function, devices=devices)(W)
+        actual = jax.pmap(function, devices=devices)(W)
     else:
         if hasattr(jax, "shard_map"):
             shard_map = jax.shard_map
         else:
             from jax.experimental.shard_map import shard_map
         spec, mesh = PartitionSpec("w"), Mesh(devices, ("w",))
-        found = jax.jit(shard_map(jax.vmap(function), mesh=mesh, in_specs=spec, out_specs=spec))(W)
-    assert_close(found, [right(w, x, x[:9]) for w in W], 1e-5)
+        actual = jax.jit(shard_map(jax.vmap(function), mesh=mesh, in_specs=spec, out_specs=spec))(W)
+    assert_close(actual, [right(w, x, x[:9]) for w in W], 1e-5)
 
 
 def test_the_program_does_not_grow_with_depth():

@@ -37,10 +37,10 @@ def every_job(program, x, split):
 def check_every_job(program, x, split, kernels):
     whole, block, nngp_alone, variances = every_job(program, x, split)
     tolerance = TOLERANCE[x.dtype.name]
-    for found, part, right in zip(whole, block, kernels, strict=True):
-        assert_close(found, right, tolerance)
+    for actual, part, right in zip(whole, block, kernels, strict=True):
+        assert_close(actual, right, tolerance)
         assert_close(part, right[:split, split:], tolerance)
-        np.testing.assert_array_equal(found, np.asarray(found).T)
+        np.testing.assert_array_equal(actual, np.asarray(actual).T)
     assert_close(nngp_alone, kernels[0][split:, :split], tolerance)
     assert_close(variances, np.diag(kernels[0]), tolerance)
 

@@ -125,9 +125,9 @@ def test_fused_against_reference(x64):
 
 def test_the_native_backend_declines_and_keeps_the_layers_before():
     head = stax.Conv(1, (2, 2)), stax.Relu(), stax.Flatten(), stax.Dense(1)
-    kernel_fn, x = stax.serial(*head, stax.Gelu()).kernel_fn, np.ones((2, 3, 3, 1))
+    kernel_fn, x = stax.serial(*head, stax.Gabor()).kernel_fn, np.ones((2, 3, 3, 1))
     with jax.default_device(jax.devices("cpu")[0]):
-        with pytest.raises(ValueError, match="no rule for Gelu"):
+        with pytest.raises(ValueError, match="no rule for Gabor"):
             kernel_fn(x, backend="native")
         assert kernel_fn._traits(x).backend == "native"
 

@@ -10,21 +10,24 @@ using Index = std::int64_t;
 
 // A schedule is one array of int32: a Header, its Stages, then its Steps. schedule.py writes it.
 enum Job : std::int32_t { kRectangle, kTriangle, kVariances };
-enum Activation : std::int32_t { kLinear, kRelu, kErf };
+enum Activation : std::int32_t { kLinear, kRelu, kListed };  // Those of activations.h follow.
 enum Sink : std::int32_t { kPool, kMeanOfAll, kMeanOfDiagonal };
 enum Pass : std::int32_t { kPairs, kSelves };
+
+constexpr int kMostParameters = 4;
 
 // A sliding window along one axis. Output i reads `size` inputs from i * stride - before.
 struct Slide {
   std::int32_t in, out, size, stride, before, wraps;
 };
 
-// buffer[target] = activation(affine(window(buffer[source]))), or the sum of two buffers.
+// buffer[target] = activation(gain affine(window(buffer[source]))), or the sum of two buffers.
 struct Step {
   std::int32_t source, addend, target;  // addend is -1 unless this is a sum
   std::int32_t activation;
-  std::int32_t w_var, b_var, ntk_gain, ntk_bias, a, b, c;  // places in a set of coefficients
-  std::int32_t table;                                      // where its per-example values start
+  // Places in a set of coefficients.
+  std::int32_t w_var, b_var, ntk_gain, ntk_bias, gain, parameters[kMostParameters];
+  std::int32_t table;       // where its per-example values start
   std::int32_t spacing[2];  // its input's offset, per unit of its stage's output offset
   Slide slide[2];
 };
@@ -60,7 +63,7 @@ struct Call {
   void *nngp, *ntk, *scratch;
 };
 
-struct Needs {
+struct Resources {
   Index scratch_bytes;
   int workers;
 };
@@ -68,7 +71,7 @@ struct Needs {
 // One precision in one instruction set.
 struct Kernels {
   int lanes;
-  Needs (*needs)(const Call& call);  // reads the header and the sizes alone
+  Resources (*resources)(const Call& call);  // reads the header and the sizes alone
   void (*run)(const Call& call, Team* team);
 };
 

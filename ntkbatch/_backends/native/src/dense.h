@@ -63,7 +63,7 @@ class Dense {
     }
   }
 
-  Needs needs() const { return {arena_.bytes(), workers_}; }
+  Resources resources() const { return {arena_.bytes(), workers_}; }
 
   void run(Team* team) {
     for (first_set_ = 0; first_set_ < call_.sets; first_set_ += sets_) {

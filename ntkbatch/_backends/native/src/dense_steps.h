@@ -11,7 +11,18 @@
 namespace ntkbatch {
 namespace {
 
-enum DenseColumn { kErfRootAfter = kErfScale + 1, kShare, kOtherShare, kDenseColumns };
+template <class... Each>
+constexpr int most_columns(const std::tuple<Each...>*) {
+  int columns = 0;
+  return ((columns = most(columns, Each::kColumns)), ...);
+}
+
+enum DenseColumn {
+  kRootAfter = kOwnColumns + most_columns(static_cast<Activations*>(nullptr)),
+  kShare,
+  kOtherShare,
+  kDenseColumns,
+};
 
 template <class T, int N>
 struct DenseState {
@@ -32,7 +43,7 @@ Pack<T> record_dense(const Header& header, const Factors<T>* factors, const Pack
     table[kShare * stride] = if_less(T(0), q, sqrt(part / q), T(1));
     table[kOtherShare * stride] = if_less(T(0), q, sqrt(other / q), T(0));
     variances[step.target] = f.rule == kLinearRule ? q : record(f, q, table, stride);
-    if (f.rule == kErfRule) table[kErfRootAfter * stride] = sqrt(variances[step.target] * T(0.5));
+    if (f.rule >= kListedRule) table[kRootAfter * stride] = sqrt(variances[step.target] * T(0.5));
   }
   return variances[stages_of(&header)->result];
 }
@@ -55,31 +66,34 @@ NTKBATCH_INLINE void dense_step(const Factors<T>& f, const T* row, const Pack<T>
   } else {
     k = fma(in.k, f.w_var, f.b_var);
     if (Ntk) t = fma(in.t, f.w_var, fma(in.k, f.ntk_gain, f.ntk_bias));
-    if (R != kAcuteRule) far = fma(f1 * f2, T(4), fma(both, in.far, turn));
+    if (!is_acute(R)) far = fma(f1 * f2, T(4), fma(both, in.far, turn));
   }
 
-  if (R == kAcuteRule || R == kReluRule) {
-    P x = R == kAcuteRule ? near : min(near, far), chord = sqrt(x);
+  if constexpr (is_rectifier(R)) {
+    P x = is_acute(R) ? near : min(near, far), chord = sqrt(x);
     P bend = x * chord * polynomial(f.bend, x), half_p = first(kRoot) * second(kRoot);
     P slope = Ntk ? fma(-chord, polynomial(f.angle, x), T(1)) : T(0);
-    if (R == kReluRule) {  // An obtuse angle is pi less the acute one.
+    if (!is_acute(R)) {  // An obtuse angle is pi less the acute one.
       k = if_less(far, near, fma(-k, f.m_pi, k), k);
       P reflected = fma(x - T(2), f.m_pi, near);
       slope = if_less(far, near, (T(2) - f.m_pi) - slope, slope);
       near = if_less(far, near, reflected, near);
     }
+    if (R == kGuardedRule) slope = if_less(T(0), half_p, slope, 1 - f.m_pi / 2);
     k = fma(half_p, bend, k), t = t * slope;
     near = near - bend, far = T(4) - near;
-    if (R == kReluRule) near = max(T(0), near), far = max(T(0), far);
-  } else if (R == kErfRule) {
+    if (!is_acute(R)) near = max(T(0), near), far = max(T(0), far);
+  } else if constexpr (R >= kListedRule) {
     P root1 = first(kRoot), root2 = second(kRoot), half_p = root1 * root2;
-    erf_rule<Ntk>(f, k, t, half_p * min(near, far), root1, first(kErfScale), root2,
-                  second(kErfScale));
-    // Erf moves two points no further apart than its steepest slope allows. That bound keeps
-    // identical examples at distance 0, where subtracting K' would leave its rounding.
-    P after = fma(first(kErfRootAfter), second(kErfRootAfter), Number<T>::kTiny);
-    P apart = root1 - root2, bound = fma(half_p, near, apart * apart) * f.scale;
-    near = min(max(T(0), min(bound, after + after - k)) / after, T(4)), far = T(4) - near;
+    Moments<P> moments = listed_moments<R>(f, k, half_p * min(near, far), first, second);
+    k = moments.value, t = t * moments.slope;
+    // Two points move no further apart than the steepest slope allows. That bound keeps identical
+    // examples at distance 0, where subtracting K' would leave its rounding.
+    P after = fma(first(kRootAfter), second(kRootAfter), Number<T>::kTiny);
+    P apart = root1 - root2, bound = fma(half_p, near, apart * apart) * f.steepest;
+    near = max(T(0), min(bound, after + after - k)) / after;
+    // An odd function keeps opposite examples opposite, but for rounding.
+    near = if_less(near, 4 - 16 * Number<T>::kEpsilon, near, T(4)), far = T(4) - near;
   }
   out.k = k, out.near = near, out.far = far;
   if (Ntk) out.t = t;
@@ -93,26 +107,14 @@ const DenseState<T, N>* run_dense(const Header& header, const Factors<T>* factor
   for (int s = 0; s < header.steps; ++s, columns += kDenseColumns * N) {
     const Step& step = steps_of(&header)[s];
     const Factors<T>& f = factors[s];
-    for (int i = 0; i < rows; ++i) {
-      const T* row = row_tables[i] + Index{s} * kDenseColumns * kLanes<T>;
-      auto &in = states[step.source * stride + i], &out = states[step.target * stride + i];
-      const auto* addend = step.addend >= 0 ? states + step.addend * stride + i : nullptr;
-      switch (f.rule) {
-        case kLinearRule:
-          dense_step<Ntk, kLinearRule>(f, row, columns, in, addend, out);
-          break;
-        case kTiedRule:
-        case kAcuteRule:
-          dense_step<Ntk, kAcuteRule>(f, row, columns, in, addend, out);
-          break;
-        case kReluRule:
-          dense_step<Ntk, kReluRule>(f, row, columns, in, addend, out);
-          break;
-        case kErfRule:
-          dense_step<Ntk, kErfRule>(f, row, columns, in, addend, out);
-          break;
+    with_rule(f.rule, [&](auto rule) NTKBATCH_ALWAYS {
+      for (int i = 0; i < rows; ++i) {
+        const T* row = row_tables[i] + Index{s} * kDenseColumns * kLanes<T>;
+        auto &in = states[step.source * stride + i], &out = states[step.target * stride + i];
+        const auto* addend = step.addend >= 0 ? states + step.addend * stride + i : nullptr;
+        dense_step<Ntk, plainest(rule.kRule, Ntk)>(f, row, columns, in, addend, out);
       }
-    }
+    });
   }
   return states + stages_of(&header)->result * stride;
 }

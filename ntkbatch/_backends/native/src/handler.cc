@@ -1,4 +1,5 @@
 // The library's entry points. Compiled for the baseline, so that it runs on any processor.
+#include "activations.h"
 #include "call.h"
 #include "team.h"
 #include "xla_abi.h"
@@ -29,6 +30,17 @@ InstructionSet instruction_set(int index) {
 #endif
   if (index == 0) return {"baseline", kernels_baseline};
   return {nullptr, nullptr};
+}
+
+struct ActivationEntry {
+  const char* name;
+  int parameters, columns;
+};
+
+template <class... Listed>
+ActivationEntry activation_entry(unsigned index, const std::tuple<Listed...>*) {
+  const ActivationEntry entries[] = {{Listed::kName, Listed::kParameters, Listed::kColumns}...};
+  return index < sizeof...(Listed) ? entries[index] : ActivationEntry{};
 }
 
 Index count(const xla::Buffer& buffer) {
@@ -79,8 +91,8 @@ const char* execute(const xla::CallFrame& frame) {
             nngp.data,
             ntk.data,
             scratch.data};
-  Needs needs = kernels ? kernels[is_double].needs(call) : Needs{};
-  if (!kernels || needs.scratch_bytes > count(scratch)) {
+  Resources resources = kernels ? kernels[is_double].resources(call) : Resources{};
+  if (!kernels || resources.scratch_bytes > count(scratch)) {
     return "ntkbatch: this program was traced for another processor. Trace it again here.";
   }
 
@@ -88,7 +100,7 @@ const char* execute(const xla::CallFrame& frame) {
   prefer_large_pages(ntk.data, count(ntk) * (is_double ? 8 : 4));
   prefer_large_pages(scratch.data, count(scratch));
   FlushSubnormals flush;
-  PoolTeam team(frame, needs.workers);
+  PoolTeam team(frame, resources.workers);
   kernels[is_double].run(call, &team);
   return nullptr;
 }
@@ -96,10 +108,17 @@ const char* execute(const xla::CallFrame& frame) {
 }  // namespace
 
 // Raised whenever call.h changes; library.py refuses a library with another number.
-NTKBATCH_EXPORT int ntkbatch_interface() { return 1; }
+NTKBATCH_EXPORT int ntkbatch_interface() { return 2; }
 
 NTKBATCH_EXPORT const char* ntkbatch_instruction_set(int index) {
   return instruction_set(index).name;
+}
+
+// The name and the counts of one of `Activations`; null past the last.
+NTKBATCH_EXPORT const char* ntkbatch_activation(int index, int* parameters, int* columns) {
+  ActivationEntry entry = activation_entry(index, static_cast<Activations*>(nullptr));
+  *parameters = entry.parameters, *columns = entry.columns;
+  return entry.name;
 }
 
 NTKBATCH_EXPORT int ntkbatch_lanes(int index, int is_double) {
@@ -110,7 +129,7 @@ NTKBATCH_EXPORT Index ntkbatch_scratch_bytes(const Header* header, int is_double
                                              Index n1, Index n2) {
   Call call{};
   call.header = header, call.sets = sets, call.n1 = n1, call.n2 = n2;
-  return instruction_set(header->instruction_set).kernels[is_double].needs(call).scratch_bytes;
+  return instruction_set(header->instruction_set).kernels[is_double].resources(call).scratch_bytes;
 }
 
 NTKBATCH_EXPORT xla::Error* ntkbatch_handler(xla::CallFrame* frame) {

@@ -90,31 +90,32 @@ struct ImageSteps {
     }
     if (R == kLinearRule) return {k, g, t, T(0), T(0)};
 
-    constexpr bool kAcute = R == kAcuteRule || R == kTiedRule;
     P root1 = first(kRoot), root2 = second(kRoot), mismatch = (root1 - root2) * (root1 - root2);
-    P half_p = fma(root1, root2, Number<T>::kTiny);
-    P gap = fma(half_p, T(2), kAcute ? -k : -abs(k));  // p - |K|
-    if (Ntk && R == kReluRule) {  // Parallel patches are common in the input itself.
+    P half_p = root1 * root2, gap = fma(half_p, T(2), is_acute(R) ? -k : -abs(k));  // p - |K|
+    if (Ntk && is_rectifier(R) && !is_acute(R)) {  // Parallel patches are common in the input.
       gap = if_less(gap, half_p * (6 * Number<T>::kEpsilon), T(0), gap);
     }
     if (Ntk) gap = difference_if_less(g, half_p, mismatch, gap);
-    gap = max(T(0), gap);
-    if (Ntk) g = mismatch + (kAcute ? gap : fma(min(k, T(0)), T(-2), gap));
-    if (R != kErfRule) return {k, g, t, gap, gap / half_p};
-
-    erf_rule<Ntk>(f, k, t, gap, root1, first(kErfScale), root2, second(kErfScale));
-    if (Ntk) g = if_less(T(0), g, T(__builtin_inf()), g);  // Known only for identical patches.
-    return {k, g, t, T(0), T(0)};
+    if (R >= kListedRule) gap = max(T(0), gap);
+    if (Ntk) g = mismatch + (is_acute(R) ? gap : fma(min(k, T(0)), T(-2), gap));
+    if constexpr (R >= kListedRule) {
+      Moments<P> moments = listed_moments<R>(f, k, gap, first, second);
+      if (Ntk) g = if_less(T(0), g, T(__builtin_inf()), g);  // Known only for identical patches.
+      return {moments.value, g, t * moments.slope, T(0), T(0)};
+    }
+    P x = gap / half_p;
+    return {k, g, t, gap, R == kGuardedRule ? if_less(T(0), half_p, x, T(2)) : x};
   }
 
   template <Rule R, int N>
   static NTKBATCH_INLINE Cell<T, Ntk, N> finish(const Factors<T>& f, const Midway<N>& midway) {
     using P = Pack<T, N>;
     P k = midway.k, g = midway.g, t = midway.t;
-    if (R != kLinearRule && R != kErfRule) {
-      P chord = sqrt(midway.x), rise = midway.gap * chord * polynomial(f.bend, midway.x);
-      P slope = Ntk ? fma(-chord, polynomial(f.angle, midway.x), T(1)) : T(0);
-      if (R == kReluRule) {  // An obtuse angle is pi less the acute one.
+    if (is_rectifier(R)) {
+      P x = max(midway.x, T(0));  // Rounding leaves it below 0, and a variance of 0 leaves it NaN.
+      P chord = sqrt(x), rise = midway.gap * chord * polynomial(f.bend, x);
+      P slope = Ntk ? fma(-chord, polynomial(f.angle, x), T(1)) : T(0);
+      if (!is_acute(R)) {  // An obtuse angle is pi less the acute one.
         P reflected = min(k, T(0)) * f.m_pi;
         slope = if_less(k, T(0), (T(2) - f.m_pi) - slope, slope);
         k = k - reflected, g = g + reflected;
@@ -295,21 +296,9 @@ struct ImageSteps {
         for (Index i = 0; i < cells; ++i) out[i] = in[i] + buffers[step.addend][i];
         continue;
       }
-      switch (record_in ? kLinearRule : f.rule) {
-        case kLinearRule:
-          run<kLinearRule>(stage, step, f, offset, in, out, line, table);
-          break;
-        case kTiedRule:
-        case kAcuteRule:
-          run<kAcuteRule>(stage, step, f, offset, in, out, line, table);
-          break;
-        case kReluRule:
-          run<kReluRule>(stage, step, f, offset, in, out, line, table);
-          break;
-        case kErfRule:
-          run<kErfRule>(stage, step, f, offset, in, out, line, table);
-          break;
-      }
+      with_rule(record_in ? kLinearRule : f.rule, [&](auto rule) NTKBATCH_ALWAYS {
+        run<plainest(rule.kRule, Ntk)>(stage, step, f, offset, in, out, line, table);
+      });
       if (record_in && f.rule != kLinearRule) {
         Index pixels = Index{step.slide[0].out} * step.slide[1].out;
         for (Index i = 0; i < pixels; ++i) {

@@ -26,8 +26,8 @@ class Images {
   };
 
   // What a vector of pairs holds while it runs.
-  struct Seat {
-    Slot<T> slot;
+  struct PairScratch {
+    Carry<T> carry;
     V *table1, *table2;  // its lanes' tables, gathered
   };
 
@@ -42,10 +42,11 @@ class Images {
     parts_ = header_.wants_ntk ? 3 : 1, kept_ = header_.wants_ntk ? 2 : 1;
     cells_ = Index{stages->in[0]} * stages->in[1], width_ = stages->in[1];
     for (int s = 0; s < header_.stages; ++s) {
-      Index size = Shelf(stages[s], kPairs, 0).length() * Shelf(stages[s], kPairs, 1).length();
+      Index size =
+          OffsetLayout(stages[s], kPairs, 0).length() * OffsetLayout(stages[s], kPairs, 1).length();
       if (s) tensors_[s % 2] = most(tensors_[s % 2], size);
-      tasks_ = most(tasks_,
-                    most(Visits(stages[s], kPairs, 0).count, Visits(stages[s], kPairs, 1).count));
+      tasks_ = most(tasks_, most(OffsetRange(stages[s], kPairs, 0).count,
+                                 OffsetRange(stages[s], kPairs, 1).count));
     }
     // With many offsets a pair costs far more than copying its tables, so any pairs can share a
     // vector. With one, a vector is one row against a vector of columns.
@@ -53,15 +54,15 @@ class Images {
     const bool selves = header_.job == kVariances;
     double pairs = double(sides_.n_rows) * sides_.n_columns / (header_.job == kTriangle ? 2 : 1);
     double vectors = gathers_ ? pairs / kL + 1 : pairs / kL + sides_.n_rows;
-    Index seat_bytes = (tensors_[0] + tensors_[1]) * kept_ * sizeof(V);
-    if (gathers_ && !selves) seat_bytes += 2 * table_ * sizeof(V);
-    Index desk_bytes = (header_.buffers * cells_ + width_) * parts_ * sizeof(V);
+    Index pair_bytes = (tensors_[0] + tensors_[1]) * kept_ * sizeof(V);
+    if (gathers_ && !selves) pair_bytes += 2 * table_ * sizeof(V);
+    Index thread_bytes = (header_.buffers * cells_ + width_) * parts_ * sizeof(V);
 
     // Large pairs, or few, are shared by all threads. That also keeps one copy of their tensors.
     Index work = header_.work;
-    together_ = gathers_ && (seat_bytes > (2 << 20) || work > 1 << 21 ||
+    together_ = gathers_ && (pair_bytes > (2 << 20) || work > 1 << 21 ||
                              (work > 1 << 14 && vectors < 4 * header_.cores));
-    Index worker_bytes = desk_bytes + (together_ ? 0 : seat_bytes);
+    Index worker_bytes = thread_bytes + (together_ ? 0 : pair_bytes);
     Index most_tasks = together_ ? tasks_ : vectors < 1e6 ? Index(vectors) : 1000000;
     workers_ = workers_for(header_, vectors * work * call.sets,
                            least(most_tasks, most(2, kAllWorkersBytes / worker_bytes)));
@@ -72,7 +73,7 @@ class Images {
     carve();
   }
 
-  Needs needs() const { return {arena_.bytes(), workers_}; }
+  Resources resources() const { return {arena_.bytes(), workers_}; }
 
   // Fills `region`, a block of columns at a time. Where the result is `doubtful`, calls
   // redo(region), which may use the scratch buffer.
@@ -94,9 +95,9 @@ class Images {
         const Block& block = diagonal ? columns_ : rows_;
         gathers_ ? run_gathered(block, diagonal) : run_rows(block, diagonal);
         for (int w = 0; w < (together_ ? 1 : workers_); ++w) {
-          if (*seats_[w].slot.doubtful)
+          if (*scratches_[w].carry.doubtful)
             again.row = least(again.row, row), again.end_row = row + rows;
-          *seats_[w].slot.doubtful = false;
+          *scratches_[w].carry.doubtful = false;
         }
       }
       if ((ready = !again.end_row || !kMayRedo)) continue;
@@ -116,23 +117,23 @@ class Images {
     row_values_ =
         arena_.take<T>(gathers_ || selves ? 0 : least(sides_.n_rows, groups_ * kL) * table_);
     columns_.tables = arena_.take<V>(least(groups_, ceil_div(sides_.n_columns, kL)) * table_);
-    desks_ = arena_.take<Desk<T>>(workers_);
-    seats_ = arena_.take<Seat>(workers_);
+    threads_ = arena_.take<ThreadBuffers<T>>(workers_);
+    scratches_ = arena_.take<PairScratch>(workers_);
     for (int w = 0; w < workers_; ++w) {
-      Desk<T> desk{arena_.take<V*>(header_.buffers), arena_.take<V>(width_ * parts_)};
+      ThreadBuffers<T> thread{arena_.take<V*>(header_.buffers), arena_.take<V>(width_ * parts_)};
       for (int b = 0; b < header_.buffers; ++b) {
         V* buffer = arena_.take<V>(cells_ * parts_);
-        if (desks_) desk.buffers[b] = buffer;
+        if (threads_) thread.buffers[b] = buffer;
       }
-      if (desks_) desks_[w] = desk;
+      if (threads_) threads_[w] = thread;
       if (together_ && w) continue;
-      Seat seat;
-      for (int i = 0; i < 2; ++i) seat.slot.tensors[i] = arena_.take<V>(tensors_[i] * kept_);
-      seat.slot.totals = arena_.take<Total<T>>(1 + tasks_);
-      seat.table1 = arena_.take<V>(gathers_ && !selves ? table_ : 0);
-      seat.table2 = arena_.take<V>(gathers_ && !selves ? table_ : 0);
-      seat.slot.doubtful = arena_.take<bool>(1);
-      if (seats_) seats_[w] = seat, *seat.slot.doubtful = false;
+      PairScratch scratch;
+      for (int i = 0; i < 2; ++i) scratch.carry.tensors[i] = arena_.take<V>(tensors_[i] * kept_);
+      scratch.carry.totals = arena_.take<Total<T>>(1 + tasks_);
+      scratch.table1 = arena_.take<V>(gathers_ && !selves ? table_ : 0);
+      scratch.table2 = arena_.take<V>(gathers_ && !selves ? table_ : 0);
+      scratch.carry.doubtful = arena_.take<bool>(1);
+      if (scratches_) scratches_[w] = scratch, *scratch.carry.doubtful = false;
     }
   }
 
@@ -155,8 +156,8 @@ class Images {
   template <bool Ntk, bool OneRow>
   const Total<T>& run_stages(Tables<T, OneRow> table, V* record_in, Team* team, int worker) const {
     Pass pass = record_in && header_.job != kVariances ? kSelves : kPairs;
-    Stages<T, Ntk, OneRow> stages{header_, factors_, table, pass, record_in, seats_[worker].slot,
-                                  desks_};
+    Stages<T, Ntk, OneRow> stages{
+        header_, factors_, table, pass, record_in, scratches_[worker].carry, threads_};
     return stages.run(team, worker);
   }
 
@@ -246,18 +247,18 @@ class Images {
         while (column >= width) ++row, column -= width - (diagonal ? row : 0);
         rows[lane] = row, columns[lane] = column;
       }
-      const Seat& seat = seats_[worker];
+      const PairScratch& scratch = scratches_[worker];
       const V* table2 = columns_.tables + columns[0] / kL * table_;
       bool one_row = rows[0] == rows[kL - 1];
-      if (!one_row || columns[0] % kL) table2 = gather(columns_, columns, seat.table2);
+      if (!one_row || columns[0] % kL) table2 = gather(columns_, columns, scratch.table2);
       if (one_row) {
         const T* from = block.tables[row / kL * table_].lanes() + row % kL;
-        T* to = seat.table1->lanes();
+        T* to = scratch.table1->lanes();
         for (Index i = 0; i < table_; ++i) to[i] = from[i * kL];
         run_vector<true>({to, table2}, block, rows, columns, live, team, worker);
       } else {
-        run_vector<false>({gather(block, rows, seat.table1)->lanes(), table2}, block, rows, columns,
-                          live, team, worker);
+        run_vector<false>({gather(block, rows, scratch.table1)->lanes(), table2}, block, rows,
+                          columns, live, team, worker);
       }
     });
   }
@@ -288,8 +289,8 @@ class Images {
   Factors<T>* factors_;
   Block rows_, columns_;
   T* row_values_;
-  Desk<T>* desks_;
-  Seat* seats_;
+  ThreadBuffers<T>* threads_;
+  PairScratch* scratches_;
 };
 
 }  // namespace

@@ -9,11 +9,11 @@ namespace ntkbatch {
 namespace {
 
 template <class T>
-Needs needs(const Call& call) {
-  if (call.header->dense) return Dense<T>(call).needs();
-  Needs first = Images<T>(call).needs();
+Resources resources(const Call& call) {
+  if (call.header->dense) return Dense<T>(call).resources();
+  Resources first = Images<T>(call).resources();
   if (!call.header->wants_ntk || !has_relu(*call.header, 0)) return first;
-  Needs second = Images<double, T>(call).needs();
+  Resources second = Images<double, T>(call).resources();
   return {most(first.scratch_bytes, second.scratch_bytes),
           int(least(first.workers, second.workers))};
 }
@@ -31,7 +31,7 @@ void run(const Call& call, Team* team) {
 
 }  // namespace
 
-const Kernels NTKBATCH_KERNELS[2] = {{kLanes<float>, needs<float>, run<float>},
-                                     {kLanes<double>, needs<double>, run<double>}};
+const Kernels NTKBATCH_KERNELS[2] = {{kLanes<float>, resources<float>, run<float>},
+                                     {kLanes<double>, resources<double>, run<double>}};
 
 }  // namespace ntkbatch

@@ -32,10 +32,10 @@ struct Extent {
 };
 
 // The offsets that a stage visits along one axis, as it outputs them.
-struct Visits {
+struct OffsetRange {
   Index first, count;
 
-  Visits(const Stage& stage, Pass pass, int axis) {
+  OffsetRange(const Stage& stage, Pass pass, int axis) {
     Index reach = stage.reach[pass][axis];
     bool cyclic = stage.cyclic[axis] && reach;
     first = cyclic ? 0 : -reach;
@@ -44,12 +44,12 @@ struct Visits {
 };
 
 // Where a stage's input keeps each offset along one axis: end to end, from the most negative.
-struct Shelf {
+struct OffsetLayout {
   Index n, spacing, reach;
 
-  Shelf(Index n, Index spacing, Index reach) : n(n), spacing(spacing), reach(reach) {}
-  Shelf(const Stage& stage, Pass pass, int axis)
-      : Shelf(stage.in[axis], stage.spacing[axis], stage.reach[pass][axis]) {}
+  OffsetLayout(Index n, Index spacing, Index reach) : n(n), spacing(spacing), reach(reach) {}
+  OffsetLayout(const Stage& stage, Pass pass, int axis)
+      : OffsetLayout(stage.in[axis], stage.spacing[axis], stage.reach[pass][axis]) {}
 
   // The cells before the offset `index * spacing`.
   Index start(Index index) const {

@@ -7,7 +7,7 @@ namespace ntkbatch {
 namespace {
 
 // Where a tensor keeps the image of one offset, whose cells follow each other.
-inline Index place(const Shelf& down, const Shelf& across, Index i, Index j) {
+inline Index place(const OffsetLayout& down, const OffsetLayout& across, Index i, Index j) {
   Index height = down.n - magnitude(i) * down.spacing;
   return down.start(i) * across.length() + height * across.start(j);
 }
@@ -101,20 +101,20 @@ struct Sinks {
   // Adds one offset's image to the sums of every output offset that it touches.
   static void pool(const Stage& stage, Pass pass, const One* image, Index stride, const Span& v,
                    const Span& h, V* output) {
-    const Shelf shelves[2] = {{(&stage)[1], pass, 0}, {(&stage)[1], pass, 1}};
+    const OffsetLayout layouts[2] = {{(&stage)[1], pass, 0}, {(&stage)[1], pass, 1}};
     Index low[2], high[2];
     for (int axis = 0; axis < 2; ++axis) {
       const Slide& slide = stage.pool[axis];
-      Index d = axis ? h.offset : v.offset, unit = slide.stride * shelves[axis].spacing;
-      low[axis] = most(-shelves[axis].reach, floor_div(d - slide.size, unit) + 1);
-      high[axis] = least(shelves[axis].reach, floor_div(d + slide.size - 1, unit));
+      Index d = axis ? h.offset : v.offset, unit = slide.stride * layouts[axis].spacing;
+      low[axis] = most(-layouts[axis].reach, floor_div(d - slide.size, unit) + 1);
+      high[axis] = least(layouts[axis].reach, floor_div(d + slide.size - 1, unit));
     }
     for (Index a = low[0]; a <= high[0]; ++a) {
-      const Overlap down(stage.pool[0], v, a * shelves[0].spacing);
+      const Overlap down(stage.pool[0], v, a * layouts[0].spacing);
       for (Index b = low[1]; b <= high[1]; ++b) {
-        const Overlap across(stage.pool[1], h, b * shelves[1].spacing);
+        const Overlap across(stage.pool[1], h, b * layouts[1].spacing);
         add_windows(image, stride, down, across,
-                    output + place(shelves[0], shelves[1], a, b) * kKept);
+                    output + place(layouts[0], layouts[1], a, b) * kKept);
       }
     }
   }

@@ -22,14 +22,14 @@ inline bool has_relu(const Header& header, int first_step) {
 
 // What one thread needs for one offset.
 template <class T>
-struct Desk {
+struct ThreadBuffers {
   Pack<T>** buffers;
   Pack<T>* line;
 };
 
 // What one vector of pairs needs between stages.
 template <class T>
-struct Slot {
+struct Carry {
   Pack<T>* tensors[2];  // the sums of the last pool, and of the next
   Total<T>* totals;     // that of the last mean, then one for each task of the next
   bool* doubtful;       // set if an angle that a Relu reads may have been lost to rounding
@@ -48,13 +48,13 @@ class Stages {
   Tables<T, OneRow> table;
   Pass pass;
   V* record_in;  // the table to fill, if both sides are the same examples
-  Slot<T> slot;
-  const Desk<T>* desks;
+  Carry<T> carry;
+  const ThreadBuffers<T>* threads;
 
   // The final K and T. The team shares the offsets; with none, `worker` takes them all.
   const Total<T>& run(Team* team, int worker) const {
     const Stage* stages = stages_of(&header);
-    if (Ntk && has_relu(header, 0) && nearly_scaled()) *slot.doubtful = true;
+    if (Ntk && has_relu(header, 0) && nearly_scaled()) *carry.doubtful = true;
     V differ = T(1);
     for (int s = 1; Ntk && s < header.stages; ++s) {
       if (stages[s].variances < 0) continue;
@@ -64,7 +64,7 @@ class Stages {
     for (int s = 0; s < header.stages && stages[s].reach[pass][0] >= 0; ++s) {
       run_stage(s, differ, team, worker);
     }
-    return *slot.totals;
+    return *carry.totals;
   }
 
  private:
@@ -96,22 +96,23 @@ class Stages {
   void doubt(const Stage& stage, const V& differ, const V& g, const V& least_g) const {
     if (any_less(if_less(T(0), differ, g - least_g, T(0)), T(0)) &&
         has_relu(header, stage.first_step)) {
-      *slot.doubtful = true;
+      *carry.doubtful = true;
     }
   }
 
   void run_stage(int s, const V& differ, Team* team, int worker) const {
     const Stage& stage = stages_of(&header)[s];
-    const Visits visits[2] = {{stage, pass, 0}, {stage, pass, 1}};
-    const int outer = visits[0].count < visits[1].count, inner = 1 - outer;
-    const Index tasks = visits[outer].count;
-    V* output = slot.tensors[(s + 1) % 2];
+    const OffsetRange offsets[2] = {{stage, pass, 0}, {stage, pass, 1}};
+    const int outer = offsets[0].count < offsets[1].count, inner = 1 - outer;
+    const Index tasks = offsets[outer].count;
+    V* output = carry.tensors[(s + 1) % 2];
     bool pools = stage.sink == kPool, last = !pools || (&stage)[1].reach[pass][0] < 0;
 
     // Offsets whose pooled sums meet go to different rounds, so no two threads add to one cell.
     Index rounds = 1;
     if (!last) {
-      Index cells = Shelf((&stage)[1], pass, 0).length() * Shelf((&stage)[1], pass, 1).length();
+      Index cells =
+          OffsetLayout((&stage)[1], pass, 0).length() * OffsetLayout((&stage)[1], pass, 1).length();
       for_each(team, worker, team ? 8 : 1, [&](Index part, int) {
         Index parts = team ? 8 : 1, end = (part + 1) * cells / parts * kKept;
         for (Index i = part * cells / parts * kKept; i < end; ++i) output[i] = T(0);
@@ -121,8 +122,8 @@ class Stages {
     }
 
     auto visit = [&](const Index* offset, int w, V* record, Total<T>& sums) {
-      One* const* buffers = reinterpret_cast<One* const*>(desks[w].buffers);
-      One* line = reinterpret_cast<One*>(desks[w].line);
+      One* const* buffers = reinterpret_cast<One* const*>(threads[w].buffers);
+      One* line = reinterpret_cast<One*>(threads[w].line);
       load(s, offset, differ, buffers[0], record);
       const One* image =
           Steps::run_stage(header, stage, factors, offset, buffers, line, table, record);
@@ -147,17 +148,17 @@ class Stages {
         // From the middle outwards: the largest images first, so that the threads end together.
         Index rank = (count - 1) / 2 + (task % 2 ? (task + 1) / 2 : -task / 2), offset[2];
         Total<T> sums;
-        offset[outer] = visits[outer].first + round + rank * rounds;
-        for (Index i = 0; i < visits[inner].count; ++i) {
-          offset[inner] = visits[inner].first + i;
+        offset[outer] = offsets[outer].first + round + rank * rounds;
+        for (Index i = 0; i < offsets[inner].count; ++i) {
+          offset[inner] = offsets[inner].first + i;
           if (!record_in || offset[0] || offset[1]) visit(offset, w, nullptr, sums);
         }
-        if (!pools) slot.totals[1 + rank] = sums;
+        if (!pools) carry.totals[1 + rank] = sums;
       });
     }
     if (pools) return;
-    for (Index task = 0; task < tasks; ++task) total += slot.totals[1 + task];
-    *slot.totals = total;
+    for (Index task = 0; task < tasks; ++task) total += carry.totals[1 + task];
+    *carry.totals = total;
   }
 
   void load(int s, const Index* offset, const V& differ, One* image, V* record) const {
@@ -213,7 +214,7 @@ class Stages {
 
   void load_mean(const Stage& stage, const V& differ, One& cell, V* record) const {
     const Stage& before = (&stage)[-1];
-    const Total<T>& sum = *slot.totals;
+    const Total<T>& sum = *carry.totals;
     double pixels = double(before.pool[0].in) * before.pool[1].in;
     T scale = 1 / (before.sink == kMeanOfAll ? pixels * pixels : pixels);
     V g = sum.g;
@@ -239,8 +240,8 @@ class Stages {
   void load_pooled(int s, const Span& v, const Span& h, const V& differ, One* cells,
                    Index stride) const {
     const Stage &stage = stages_of(&header)[s], &before = (&stage)[-1];
-    Shelf down(stage, pass, 0), across(stage, pass, 1);
-    const V* from = slot.tensors[s % 2];
+    OffsetLayout down(stage, pass, 0), across(stage, pass, 1);
+    const V* from = carry.tensors[s % 2];
     from += place(down, across, v.offset / down.spacing, h.offset / across.spacing) * kKept;
     auto weight = [&](int axis, const Span& span, Index i) {
       const Slide& slide = before.pool[axis];

@@ -1,0 +1,61 @@
+// Polynomials in place of arccos and arcsin.
+//
+// They take an angle t as its squared chord, x = 2 (1 - |cos t|), which the callers can keep
+// accurate where the cosine has rounded to 1.
+#pragma once
+
+#include "simd.h"
+
+namespace ntkbatch {
+namespace {
+
+// On 0 <= x <= 2: t = sqrt(x) Angle(x), and sin t - t cos t = x sqrt(x) Bend(x). These are the
+// Taylor series, economized with Chebyshev polynomials. Errors: 1.2e-7 and 2.4e-13 at most.
+template <class T>
+struct Series;
+
+template <>
+struct Series<float> {
+  static constexpr float kAngle[] = {1.00000009f,    0.0416622512f,   0.00472113493f,
+                                     0.00060312437f, 0.000241208464f, -5.51504269e-05f,
+                                     2.487434e-05f};
+  static constexpr float kBend[] = {0.333333297f,    0.00833460545f,   0.000662599849f,
+                                    9.14313496e-05f, -1.09081107e-06f, 5.82622316e-06f};
+};
+
+template <>
+struct Series<double> {
+  static constexpr double kAngle[] = {
+      0.9999999999998532,     0.041666666694865934,   0.0046874991039063596,
+      0.0006975558213644681,  0.00011860700447009762, 2.2127736960170633e-05,
+      3.540738579345724e-06,  2.015668384158907e-06,  -1.1625407208788426e-06,
+      1.1035398443885033e-06, -5.720045892892424e-07, 2.087941004997058e-07,
+      -4.387336518363954e-08, 4.513109910427969e-09};
+  static constexpr double kBend[] = {
+      0.33333333333315596,    0.008333333358334206,    0.000669642275935933,
+      7.751022851108898e-05,  1.0764514521128598e-05,  1.7474657310242468e-06,
+      1.6810163152085678e-07, 1.7687469145424738e-07,  -8.225410418295325e-08,
+      4.372898808332192e-08,  -1.0931561517462857e-08, 1.4901066859732443e-09};
+};
+
+template <class P, class T, int Terms>
+NTKBATCH_INLINE P polynomial(const T (&coefficients)[Terms], const P& x) {
+  P sum = coefficients[Terms - 1];
+  NTKBATCH_UNROLL for (int i = Terms - 2; i >= 0; --i) sum = fma(sum, x, coefficients[i]);
+  return sum;
+}
+
+constexpr double kPi = 3.14159265358979323846;
+
+// asin(y), given y and x = 2 (1 - |y|). Small y keeps its relative accuracy.
+template <class T, class P>
+NTKBATCH_INLINE P arcsine(const P& y, const P& x) {
+  constexpr T kSwitch = 0.7;
+  P size = abs(y);
+  P series = polynomial(Series<T>::kAngle, if_less(size, kSwitch, T(4) * y * y, x));
+  P far = fma(-sqrt(x), series, T(kPi / 2));
+  return if_less(size, kSwitch, y * series, if_less(y, T(0), -far, far));
+}
+
+}  // namespace
+}  // namespace ntkbatch
