@@ -1,89 +1,139 @@
 """A posterior as one file: a NumPy archive of arrays, one of which is a JSON record of the rest."""
 
-import contextlib
 import json
 import os
 import pathlib
 import zipfile
-import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax
+import jax.numpy as jnp
 import numpy as np
 
+from ntkbatch._engine.batch import tiler_of
+from ntkbatch._engine.tiler import Tiler
 from ntkbatch._export import files
 from ntkbatch._predict import encoding, precision, reports
-from ntkbatch._predict.posterior import KERNEL_OF, Posterior, Solution, posterior
+from ntkbatch._predict.linalg.iteration import Stop
 from ntkbatch._predict.precision import Double
+from ntkbatch._predict.regression import KERNEL_OF, Regression
 from ntkbatch._predict.ridge import Ridge
-from ntkbatch._predict.solvers.conjugate_gradients import Stop
-from ntkbatch._predict.source import Source, batched_with
+from ntkbatch._predict.solvers.protocol import Solver
+from ntkbatch._predict.solvers.table import SOLVERS
+from ntkbatch._predict.source import Source
 
 FORMAT = 1
 _RECORD = "ntkbatch_posterior"
+_ALWAYS_THERE = ("lower", "log_likelihood", "residual", "passes")
+"""Format 1 has these keys whichever solver ran."""
 _SAMPLES, _SAMPLE_TOLERANCE = 4, 1e-4
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, IndexError, TypeError, ValueError)
 
 
-def save(fitted: Posterior, path: str | os.PathLike[str]) -> None:
-    if reports.is_traced(fitted):
+def fields_of(regression: Regression, solver: Solver, reason: str) -> dict[str, object]:
+    """A posterior but for its kernel function, under the names that files and pickles keep."""
+    return {
+        "x": regression.source.train.x,
+        "get": regression.get,
+        "label_shape": regression.label_shape,
+        "diag_reg": regression.ridge.diag_reg,
+        "diag_reg_absolute_scale": regression.ridge.absolute,
+        "noise": regression.ridge.noise,
+        **regression.stop._asdict(),
+        "solver": solver.name,
+        "reason": reason,
+        **solver.arrays(),
+    }
+
+
+def from_fields(source: Source, fields: Mapping[str, Any]) -> tuple[Regression, Solver, str]:
+    """The inverse of `fields_of`. It checks no array, since they may be stacks from `vmap`."""
+    solver = SOLVERS[fields["solver"]](**fields)
+    regression = Regression(
+        source.replace(wide=isinstance(solver.weights, Double)),
+        Ridge(fields["diag_reg"], fields["diag_reg_absolute_scale"], fields["noise"]),
+        fields["get"],
+        tuple(fields["label_shape"]),
+        Stop(fields["tolerance"], fields["max_passes"]),
+    )
+    return regression, solver, fields["reason"]
+
+
+def write(
+    path: str | os.PathLike[str], regression: Regression, solver: Solver, reason: str
+) -> None:
+    if reports.is_traced((regression, solver)):
         raise ValueError("A posterior cannot be saved under `jit`, `vmap` or `grad`. Return it.")
-    if len(fitted._solution.weights.shape) != 2:
+    if len(solver.weights.shape) != 2:
         raise ValueError(
             "This posterior is a stack of several, as `vmap` returns. Save one at a time: "
             "`jax.tree.map(lambda leaf: leaf[i], posterior)`."
         )
-    target, source, found = files.checked(path, None), fitted._source, list[np.ndarray]()
+    target, source, members = files.checked(path, None), regression.source, list[np.ndarray]()
 
-    def data(value: Any) -> Any:
-        return encoding.encode(_joined(value), found)
+    def encoded(values: Mapping[str, object]) -> dict[str, object]:
+        """Those that are data."""
+        entries = {}
+        for name, value in values.items():
+            count = len(members)
+            try:
+                entries[name] = encoding.encode(value, members)
+            except encoding.NotData:
+                del members[count:]
+        return entries
 
-    def if_data(value: Any) -> list[Any]:
-        count = len(found)
-        with contextlib.suppress(encoding.NotData):
-            return [encoding.encode(value, found)]
-        del found[count:]
-        return []
-
-    keywords = source.keywords | {name: (rows, None) for name, rows in source.train.paired.items()}
-    if source.is_stax:  # These choose how a kernel is computed, not which kernel it is.
+    keywords = source.train_keywords
+    if source.network is not None:  # These choose how a kernel is computed, not which it is.
         keywords = {k: v for k, v in keywords.items() if k not in ("backend", "compute_dtype")}
-    stored = {name: if_data(value) for name, value in keywords.items()}
-    network = if_data(source.ours.layer) if source.is_stax else []
-    try:
-        inputs = data(source.train.x)
-    except encoding.NotData:
-        raise TypeError(
-            "To be saved, `x` must be arrays in plain lists, tuples or dicts."
-        ) from None
-    complete = bool(network) and all(stored.values())
-    record = {
-        "format": FORMAT,
-        "network": network[0] if network else None,
-        "keywords": {name: entry[0] for name, entry in stored.items() if entry},
-        "omitted": [name for name, entry in stored.items() if not entry],
-        "samples": None if complete else data(_samples(source, fitted.get)),
-        "x": inputs,
-        "get": fitted.get,
-        "label_shape": fitted._label_shape,
-        "reason": fitted.reason,
-        "diag_reg": data(fitted._ridge.diag_reg),
-        "diag_reg_absolute_scale": fitted._ridge.absolute,
-        "noise": data(fitted._ridge.noise),
-        **fitted._stop._asdict(),
-        **{name: data(value) for name, value in fitted._solution._asdict().items()},
-    }
-    members: dict[str, Any] = {str(index): array for index, array in enumerate(found)}
-    members[_RECORD] = np.frombuffer(json.dumps(record).encode(), np.uint8)
+    stored = encoded(keywords)
+    record = encoded({"network": source.network} | fields_of(regression, solver, reason))
+    if "x" not in record:
+        raise TypeError("To be saved, `x` must be arrays in plain lists, tuples or dicts.")
+    omitted = [name for name in keywords if name not in stored]
+    if omitted or record.get("network") is None:
+        record |= encoded({"samples": _samples(source, regression.get)})
+    record = dict.fromkeys(("network", "samples", *_ALWAYS_THERE)) | record
+    record |= {"format": FORMAT, "keywords": stored, "omitted": omitted}
+    arrays: dict[str, Any] = {str(index): array for index, array in enumerate(members)}
+    arrays[_RECORD] = np.frombuffer(json.dumps(record).encode(), np.uint8)
     with files.replacing(target) as draft, draft.open("wb") as file:
-        np.savez(file, **members)
+        np.savez(file, **arrays)
 
 
-def _joined(value: Any) -> Any:
-    if isinstance(value, Double):
-        return np.asarray(value.high, np.float64) + np.asarray(value.low)
-    return value
+def read(
+    path: pathlib.Path,
+    kernel_fn: Callable[..., object] | None,
+    keywords: dict[str, object],
+    tiler: Callable[[Callable[..., object]], Tiler],
+) -> tuple[Regression, Solver, str]:
+    """`kernel_fn` and `keywords` are what the user gave again. `tiler` adds the options."""
+    record = _record(path)
+    saved = record["network"] and record["network"].kernel_fn
+    missing = ["kernel_fn"] * (saved is None and kernel_fn is None)
+    if missing := missing + [name for name in record["omitted"] if name not in keywords]:
+        raise ValueError(
+            f"{path} was fitted with code or objects that a file cannot hold. Pass them again: "
+            f"`load(path, {', '.join(f'{name}=...' for name in missing)})`."
+        )
+    x, get = record["x"], record["get"]
+    source = Source(tiler(kernel_fn or saved), x, record["keywords"] | keywords)
+    if kernel_fn is not None or keywords:
+        expected = record["samples"]
+        if expected is None:
+            expected = _samples(Source(tiler_of(saved), x, record["keywords"]), get)
+        error = np.abs(_samples(source, get) - expected).max()
+        if not error <= _SAMPLE_TOLERANCE * np.abs(expected).max():
+            raise ValueError(
+                f"{path} was fitted with another kernel than `kernel_fn` and its keywords give. "
+                "Pass the same function, with the same hyperparameters."
+            )
+    for name, value in record.items():
+        if isinstance(value, np.ndarray) and name not in ("x", "samples"):
+            precise = value.ndim or name in ("diag_reg", "noise")
+            record[name] = precision.as_floats(value, name) if precise else jnp.asarray(value)
+    record.setdefault("solver", "cg" if record["lower"] is None else "cholesky")  # As in 0.1.0.
+    if record["solver"] not in SOLVERS:
+        raise ValueError(f"{path} is from the solver {record['solver']!r}. Upgrade ntkbatch.")
+    return from_fields(source, record)
 
 
 def _samples(source: Source, get: str | None) -> np.ndarray:
@@ -93,88 +143,25 @@ def _samples(source: Source, get: str | None) -> np.ndarray:
     return np.asarray(local.kernels((name,), source.train.take(index, source.axis), None)[name])
 
 
-def load(
-    path: str | os.PathLike[str],
-    kernel_fn: Callable[..., Any] | None = None,
-    *,
-    memory_limit: int | float | str | None = None,
-    mesh: jax.sharding.Mesh | None = None,
-    progress: bool | str = "auto",
-    **keywords: Any,
-) -> Posterior:
-    """Reads what `Posterior.save` wrote. Nothing in the file is run as code.
-
-    Args:
-        path: The file.
-        kernel_fn: Needed only if the kernel was computed by code of your own, which a file
-            cannot hold. It is checked against a few stored entries of the kernel.
-        memory_limit: As for `fit`.
-        mesh: As for `fit`.
-        progress: As for `fit`.
-        **keywords: Those of `kernel_fn` that the file could not hold, such as a model's `params`
-            in a class of its own.
-
-    Raises:
-        ValueError: If the file is damaged, is something else, or is from a later release.
-    """
-    path = pathlib.Path(path).expanduser()
-    record = _read(path)
-    own = record["network"] and record["network"].kernel_fn
-    missing = [name for name in record["omitted"] if name not in keywords]
-    if missing or (own is None and kernel_fn is None):
-        needed = ["kernel_fn"] * (own is None) + missing
-        raise ValueError(
-            f"{path} was fitted with code or objects that a file cannot hold. Pass them again: "
-            f"`load(path, {', '.join(f'{name}=...' for name in needed)})`."
-        )
-    batched = batched_with(kernel_fn or own, memory_limit, mesh, None, progress)
-    source = Source(batched, record["x"], record["keywords"] | keywords, "x")
-    if kernel_fn is not None or keywords:
-        expected = record["samples"]
-        if expected is None:
-            expected = _samples(Source(own, record["x"], record["keywords"], "x"), record["get"])
-        error = np.abs(_samples(source, record["get"]) - expected).max()
-        if not error <= _SAMPLE_TOLERANCE * np.abs(expected).max():
-            raise ValueError(
-                f"{path} was fitted with another kernel than `kernel_fn` and its keywords give. "
-                "Pass the same function, with the same hyperparameters."
-            )
-    values = (record[name] for name in Solution._fields)
-    solution = Solution(*(_on_device(value) for value in values))
-    regularizer = Ridge(
-        record["diag_reg"], record["diag_reg_absolute_scale"], record["noise"], source.count
-    )
-    return posterior(
-        source.replace(wide=isinstance(solution.weights, Double)),
-        regularizer,
-        solution,
-        record["get"],
-        tuple(record["label_shape"]),
-        Stop(record["tolerance"], record["max_passes"]),
-        record["reason"],
-    )
-
-
-def _on_device(value: Any) -> Any:
-    if not isinstance(value, np.ndarray):
-        return value
-    return precision.held(value) if value.ndim else jax.numpy.asarray(value)
-
-
-def _read(path: pathlib.Path) -> dict[str, Any]:
-    """The record with its values decoded. The archive's checksums cover every byte of them."""
+def _record(path: pathlib.Path) -> dict[str, Any]:
+    """The record with its values decoded."""
     with path.open("rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:
+                # Before NumPy believes a header, and allocates what that says.
+                if damaged := archive.testzip():
+                    raise zipfile.BadZipFile(f"{damaged} fails its checksum")
                 members = {
                     name.removesuffix(".npy"): _member(archive, name) for name in archive.namelist()
                 }
             record = json.loads(members.pop(_RECORD).tobytes())
             if (version := record["format"]) == FORMAT:
-                found = {int(name): array for name, array in members.items()}
+                arrays = {int(name): array for name, array in members.items()}
                 record["keywords"] = {"dict": [list(item) for item in record["keywords"].items()]}
-                return {name: encoding.decode(entry, found) for name, entry in record.items()}
-        except (*_DAMAGE, OSError, RuntimeError) as error:
+                return {name: encoding.decode(entry, arrays) for name, entry in record.items()}
+        except MemoryError:  # The checksums held, so the arrays truly are that large.
+            raise
+        except Exception as error:  # Each decompressor and parser has its own.
             raise ValueError(
                 f"{path} is damaged, or is not a saved posterior ({type(error).__name__}: "
                 f"{error}). Restore it from a copy, or fit again."
@@ -187,7 +174,4 @@ def _read(path: pathlib.Path) -> dict[str, Any]:
 
 def _member(archive: zipfile.ZipFile, name: str) -> np.ndarray:
     with archive.open(name) as member:
-        array = np.lib.format.read_array(member, allow_pickle=False)
-        if member.read(1):  # The checksum is compared only at the member's end.
-            raise ValueError(f"{name} is longer than its array")
-    return array
+        return np.lib.format.read_array(member, allow_pickle=False)

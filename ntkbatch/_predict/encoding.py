@@ -6,6 +6,8 @@ how a release stores them.
 
 import inspect
 import warnings
+from collections.abc import Iterable, Mapping
+from enum import Enum
 from typing import Any
 
 import jax
@@ -15,37 +17,40 @@ from ntkbatch import stax
 from ntkbatch._core import arrays
 from ntkbatch._core.arguments import Constant
 from ntkbatch._network.layer import Layer
+from ntkbatch._predict import precision
 
-_ENUMS: dict[str, Any] = {"precision": jax.lax.Precision, "resize": jax.image.ResizeMethod}
+_ENUMS: dict[str, type[Enum]] = {"precision": jax.lax.Precision, "resize": jax.image.ResizeMethod}
 
 
 class NotData(Exception):
     """The value holds code, or an object that has no stored form."""
 
 
-def encode(value: Any, found: list[np.ndarray]) -> Any:
-    """Appends the arrays to `found`. All that is not a JSON scalar is {kind: content}."""
+def encode(value: object, members: list[np.ndarray]) -> object:
+    """Appends the arrays to `members`. All that is not a JSON scalar is {kind: content}."""
 
-    def each(values: Any) -> list[Any]:
-        return [encode(item, found) for item in values]
+    def each(values: Iterable[object]) -> list[object]:
+        return [encode(item, members) for item in values]
 
     if value is None or type(value) in (bool, int, str):
         return value
     if type(value) is float:
         return value if np.isfinite(value) else {"float": repr(value)}
     if isinstance(value, Layer):
-        return {"layer": _encode_layer(value, found)}
+        return {"layer": _encode_layer(value, members)}
+    if isinstance(value, precision.Double):
+        return encode(precision.joined(value), members)
     if isinstance(value, Constant):
-        return encode(value.value, found)
+        return encode(value.value, members)
     if arrays.is_array(value):
         array = arrays.as_array(value)
         if not isinstance(array.dtype, np.dtype):
             raise NotData
-        array = np.asarray(array[...])
+        array = np.asarray(arrays.in_memory(array))
         # NumPy's format lacks bfloat16 and its kin, all of which float32 holds exactly.
-        found.append(array if array.dtype.kind in "biuf" else array.astype(np.float32))
-        return {"array": len(found) - 1}
-    if type(value) in (list, tuple):
+        members.append(array if array.dtype.kind in "biuf" else array.astype(np.float32))
+        return {"array": len(members) - 1}
+    if type(value) is list or type(value) is tuple:
         return {type(value).__name__: each(value)}
     if type(value) is dict:
         return {"dict": [each(item) for item in value.items()]}
@@ -59,7 +64,7 @@ def encode(value: Any, found: list[np.ndarray]) -> Any:
     raise NotData
 
 
-def _encode_layer(layer: Layer, found: list[np.ndarray]) -> dict[str, Any]:
+def _encode_layer(layer: Layer, members: list[np.ndarray]) -> dict[str, object]:
     name = type(layer).__name__
     if getattr(stax, name, None) is not type(layer):
         raise NotData
@@ -69,25 +74,25 @@ def _encode_layer(layer: Layer, found: list[np.ndarray]) -> dict[str, Any]:
         if isinstance(value, jax.Array) and not value.ndim:
             value = float(value)
         if parameter.kind is parameter.VAR_POSITIONAL:
-            args = [encode(item, found) for item in value]
+            args = [encode(item, members) for item in value]
         elif not (callable(value) and value is parameter.default):
-            keywords[key] = encode(value, found)
+            keywords[key] = encode(value, members)
     return {"name": name, "args": args, "keywords": keywords}
 
 
-def decode(entry: Any, found: Any) -> Any:
+def decode(entry: object, members: Mapping[int, np.ndarray]) -> Any:
     if not isinstance(entry, dict):
         return entry
     ((kind, content),) = entry.items()
 
-    def each(entries: Any) -> list[Any]:
-        return [decode(item, found) for item in entries]
+    def each(entries: Iterable[object]) -> list[Any]:
+        return [decode(item, members) for item in entries]
 
     match kind:
         case "layer":
-            return _decode_layer(content, found)
+            return _decode_layer(content, members)
         case "array":
-            return found[content]
+            return members[content]
         case "float":
             return float(content)
         case "list":
@@ -103,12 +108,12 @@ def decode(entry: Any, found: Any) -> Any:
     return getattr(_ENUMS[kind], content)
 
 
-def _decode_layer(content: dict[str, Any], found: Any) -> Layer:
+def _decode_layer(content: dict[str, Any], members: Mapping[int, np.ndarray]) -> Layer:
     kind = getattr(stax, content["name"], None)
     if not (isinstance(kind, type) and issubclass(kind, Layer)):
         raise ValueError(f"it has a layer {content['name']!r}, which this release lacks")
-    args = [decode(item, found) for item in content["args"]]
-    keywords = {key: decode(item, found) for key, item in content["keywords"].items()}
+    args = [decode(item, members) for item in content["args"]]
+    keywords = {key: decode(item, members) for key, item in content["keywords"].items()}
     with warnings.catch_warnings():  # Whoever built the network has seen them.
         warnings.simplefilter("ignore")
         return kind(*args, **keywords)

@@ -3,25 +3,29 @@
 import dataclasses
 import math
 import operator
-from typing import Any, Self
+from collections.abc import Iterable
+from typing import Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+
+from ntkbatch._core.types import Shape
+from ntkbatch._predict.precision import Double, Precise
+
+_Floats = TypeVar("_Floats", Array, Double, Precise)
 
 
 @dataclasses.dataclass(frozen=True)
 class Outputs:
-    """How the axes of the labels divide into a matrix's rows, which a kernel pairs, and columns.
+    """How the axes of the labels divide into a matrix's rows, which a kernel pairs, and columns."""
 
-    Its methods also take a `Double`.
-    """
-
-    shape: tuple[int, ...]
+    shape: Shape
     traced: tuple[int, ...]
 
     @classmethod
-    def of(cls, shape: tuple[int, ...], trace_axes: Any, name: str = "y_train") -> Self:
+    def of(cls, shape: Shape, trace_axes: int | Iterable[int], name: str = "y_train") -> Self:
         if not shape or 0 in shape:
             raise ValueError(f"`{name}` needs a label for each example, but has shape {shape}.")
         axes = [operator.index(axis) for axis in np.atleast_1d(np.asarray(trace_axes, object))]
@@ -36,32 +40,37 @@ class Outputs:
         return tuple(axis for axis in range(len(self.shape)) if axis not in self.traced)
 
     @property
-    def rows(self) -> tuple[int, ...]:
+    def rows(self) -> Shape:
         return tuple(self.shape[axis] for axis in self._kept)
 
     @property
-    def columns(self) -> tuple[int, ...]:
+    def columns(self) -> Shape:
         return tuple(self.shape[axis] for axis in self.traced)
 
     @property
     def side(self) -> int:
         return math.prod(self.rows)
 
-    def with_rows(self, rows: tuple[int, ...]) -> "Outputs":
+    @property
+    def kernel_shape(self) -> Shape:
+        """That of a kernel that pairs these outputs with themselves."""
+        return tuple(n for n in self.rows for _ in range(2))
+
+    def with_rows(self, rows: Shape) -> "Outputs":
         sizes = dict(zip(self._kept, rows, strict=True))
         return Outputs(tuple(sizes.get(i, n) for i, n in enumerate(self.shape)), self.traced)
 
-    def tested_by(self, shape: tuple[int, ...], name: str) -> "Outputs":
+    def tested_by(self, shape: Shape, name: str) -> "Outputs":
         """The outputs on the test set of a test-train kernel of this shape."""
         if tuple(shape[1::2]) != self.rows or len(shape) % 2:
             self._refuse(shape, name)
         return self.with_rows(tuple(shape[::2]))
 
-    def check_square(self, shape: tuple[int, ...], name: str) -> None:
-        if tuple(shape) != tuple(n for n in self.rows for _ in range(2)):
+    def check_square(self, shape: Shape, name: str) -> None:
+        if tuple(shape) != self.kernel_shape:
             self._refuse(shape, name)
 
-    def _refuse(self, shape: tuple[int, ...], name: str) -> None:
+    def _refuse(self, shape: Shape, name: str) -> None:
         raise ValueError(
             f"{name} has shape {tuple(shape)}, which doesn't suit labels of shape {self.shape} "
             f"with trace_axes={self.traced}: its second, fourth, ... axes should have the lengths "
@@ -69,23 +78,23 @@ class Outputs:
             "the labels that the kernel lacks."
         )
 
-    def matrix(self, y: Any) -> Any:
+    def matrix(self, y: _Floats) -> _Floats:
         """An array that broadcasts to `shape`, as (side, columns)."""
 
-        def flat(y: Any) -> Any:
+        def flat(y: Array) -> Array:
             y = jnp.broadcast_to(y, self.shape).transpose(self._kept + self.traced)
             return y.reshape(self.side, math.prod(self.columns))
 
         return jax.tree.map(flat, y)
 
-    def array(self, matrix: Any) -> Any:
+    def array(self, matrix: Array) -> Array:
         """The inverse of `matrix`, which keeps leading axes."""
         lead = matrix.ndim - 2
         order = lead + np.argsort(self._kept + self.traced)
         matrix = matrix.reshape((*matrix.shape[:lead], *self.rows, *self.columns))
         return matrix.transpose((*range(lead), *order.tolist()))
 
-    def covariance(self, matrix: Any) -> Any:
+    def covariance(self, matrix: Array) -> Array:
         """A (side, side) matrix with the axes of a kernel, after any leading ones."""
         lead, count = matrix.ndim - 2, len(self.rows)
         order = [lead + axis + second for axis in range(count) for second in (0, count)]
@@ -93,10 +102,10 @@ class Outputs:
         return matrix.transpose((*range(lead), *order))
 
 
-def kernel_matrix(kernel: Any) -> Any:
+def kernel_matrix(kernel: _Floats) -> _Floats:
     """A kernel of shape (n1, n2, a1, a2, ...) as (n1 a1 ..., n2 a2 ...)."""
 
-    def flat(k: Any) -> Any:
+    def flat(k: Array) -> Array:
         if k.ndim == 2:  # Without a copy.
             return k
         order = *range(0, k.ndim, 2), *range(1, k.ndim, 2)

@@ -1,95 +1,110 @@
 """Linear algebra in float64, whether or not `jax_enable_x64` is set."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from ntkbatch._core import arrays, wide
 from ntkbatch._core.node import Node
-from ntkbatch._runtime.devices import default_device
+from ntkbatch._core.types import AnyArray, PyTree, Shape
+from ntkbatch._runtime import devices
+
+_Result = TypeVar("_Result")
 
 
 class Double(Node):
     """A float64 array where JAX has none: the sum of two float32 ones, good to 48 bits."""
 
     _children = ("high", "low")
-    high: Any
-    low: Any
+    high: Array
+    low: Array
 
-    def __init__(self, high: Any, low: Any = None) -> None:
+    def __init__(self, high: AnyArray, low: Array | None = None) -> None:
         """With `high` alone, it marks a result of `call` that is to keep its precision."""
         self._set(high=high, low=low)
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> Shape:
         return self.high.shape
 
 
-def _is_double(value: Any) -> bool:
+Precise: TypeAlias = Array | Double
+"""Floats with all the digits that they came with. Inside `call` each is a plain array."""
+
+
+def _is_double(value: object) -> bool:
     return isinstance(value, Double)
-
-
-def is_available() -> bool:
-    """Whether the hardware computes in float64."""
-    return bool(default_device().platform != "tpu")
 
 
 def can_widen() -> bool:
     """Whether `call` computes in a wider type than JAX does outside it."""
-    return wide.is_needed(np.float64) and is_available()
+    return wide.is_needed(np.float64) and devices.has_float64(devices.default_device().platform)
 
 
-def held(value: Any) -> Any:
-    """A user's array as a JAX array of floats, or a `Double` if that would round it."""
+def as_floats(value: object, name: str) -> Precise:
+    """A user's array as floats that share no memory with it; a `Double` if JAX would round it."""
     if isinstance(value, Double):
         return value
-    array = arrays.as_examples(value, "an argument")
-    if isinstance(array, list | tuple) and all(map(arrays.is_array, array)):
-        array = (jnp if any(isinstance(row, jax.Array) for row in array) else np).array(array)
-    if not arrays.is_array(array):
-        raise TypeError(f"Kernels and labels must be arrays, but one is {type(value).__name__}.")
-    if not isinstance(array, jax.Array):
-        array = np.asarray(array[...])
-        if array.dtype == np.float64 and can_widen():
-            with np.errstate(over="ignore", invalid="ignore"):
-                high = array.astype(np.float32)
-                return Double(jnp.asarray(high), jnp.asarray((array - high).astype(np.float32)))
+    array = arrays.as_data(value, name)
     if jnp.iscomplexobj(array):
-        raise TypeError("Kernels and labels must be real, but an argument is complex.")
-    return jnp.asarray(array, None if jnp.issubdtype(array.dtype, jnp.floating) else float)
+        raise TypeError(f"`{name}` must be real, but is complex. Pass `np.real({name})`.")
+    dtype = None if jnp.issubdtype(array.dtype, jnp.floating) else float
+    if isinstance(array, Array):
+        return jnp.asarray(array, dtype)
+    if array.dtype == np.float64 and can_widen():
+        with np.errstate(over="ignore", invalid="ignore"):
+            high = array.astype(np.float32)
+            return Double(jnp.asarray(high), jnp.asarray((array - high).astype(np.float32)))
+    return jnp.asarray(array.copy(), dtype)  # JAX may use the memory in place, or read it later.
 
 
-def rounded(tree: Any) -> Any:
-    """`tree` with each `Double` as an ordinary array."""
-    return jax.tree.map(lambda x: x.high if _is_double(x) else x, tree, is_leaf=_is_double)
+def rounded(array: Precise) -> Array:
+    return array.high if isinstance(array, Double) else array
 
 
-def epsilon(array: Any) -> float:
+def plain(array: Precise) -> Array:
+    """Inside `call`, where there is no `Double`."""
+    assert not isinstance(array, Double)
+    return array
+
+
+def all_rounded(tree: PyTree) -> PyTree:
+    return jax.tree.map(rounded, tree, is_leaf=_is_double)
+
+
+def joined(array: Precise) -> AnyArray:
+    """The inverse of `as_floats`."""
+    if isinstance(array, Double):
+        return np.asarray(array.high, np.float64) + np.asarray(array.low)
+    return array
+
+
+def epsilon(array: Precise) -> float:
     """The relative size of the last digit that `array` holds."""
-    return 2.0**-46 if _is_double(array) else float(jnp.finfo(array.dtype).eps)
+    return 2.0**-46 if isinstance(array, Double) else float(jnp.finfo(array.dtype).eps)
 
 
-def call(function: Callable[..., Any], *args: Any) -> Any:
+def call(function: Callable[..., _Result], *args: object) -> _Result:
     """`function` on `args` made float64. Its results are rounded, but for those marked `Double`."""
     return _run(functools.partial(_between, function, can_widen()), *args)
 
 
-def precise(function: Callable[..., Any]) -> Callable[..., Any]:
+def precise(function: Callable[..., _Result]) -> Callable[..., _Result]:
     """`function` compiled, and run as by `call` unless `widen=False`. Its keywords are static."""
 
-    def body(narrows: bool, static: Any, *args: Any) -> Any:
+    def body(narrows: bool, static: tuple[tuple[str, Hashable], ...], *args: object) -> _Result:
         with jax.default_matmul_precision("highest"):
             return _between(functools.partial(function, **dict(static)), narrows, *args)
 
     compiled = jax.jit(body, static_argnums=(0, 1))
 
     @functools.wraps(function)
-    def run(*args: Any, widen: bool = True, **static: Any) -> Any:
+    def run(*args: object, widen: bool = True, **static: Hashable) -> _Result:
         if not widen:
             return compiled(False, tuple(static.items()), *args)
         return _run(functools.partial(compiled, can_widen(), tuple(static.items())), *args)
@@ -97,18 +112,18 @@ def precise(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _run(function: Callable[..., Any], *args: Any) -> Any:
+def _run(function: Callable[..., _Result], *args: object) -> _Result:
     return wide.call(function, *args) if can_widen() else function(*args)
 
 
-def _between(function: Callable[..., Any], narrows: bool, *args: Any) -> Any:
-    def widen(x: Any) -> Any:
-        if _is_double(x):
+def _between(function: Callable[..., _Result], narrows: bool, *args: object) -> _Result:
+    def widen(x: Precise) -> Array:
+        if isinstance(x, Double):
             return widen(x.high) + widen(x.low)
         return jnp.asarray(x, float) if jnp.issubdtype(jnp.result_type(x), jnp.floating) else x
 
-    def narrow(x: Any) -> Any:
-        if not _is_double(x):
+    def narrow(x: Precise) -> Precise:
+        if not isinstance(x, Double):
             return wide.narrowed(x)
         if x.high.dtype != np.float64:
             return x.high
@@ -117,4 +132,4 @@ def _between(function: Callable[..., Any], narrows: bool, *args: Any) -> Any:
         return Double(high.astype(np.float32), (x.high - high).astype(np.float32))
 
     results = function(*jax.tree.map(widen, args, is_leaf=_is_double))
-    return jax.tree.map(narrow, results, is_leaf=_is_double) if narrows else rounded(results)
+    return jax.tree.map(narrow if narrows else rounded, results, is_leaf=_is_double)

@@ -6,14 +6,15 @@ import inspect
 import pathlib
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
+from jax.typing import ArrayLike
 
 from ntkbatch._core import compat
+from ntkbatch._core.types import AnyArray, Scalar
 from ntkbatch._engine.jobs import transfer
 from ntkbatch._predict import precision
 from ntkbatch._runtime import memory
@@ -26,15 +27,24 @@ _WORTH_CHECKING = 2**26
 class AccuracyWarning(RuntimeWarning):
     """A prediction needed jitter, is limited by rounding, or did not converge.
 
-    Under `jit`, `vmap` and `grad` it also stands in for the errors that depend on values.
+    Under `jit`, `vmap` and `grad` it also stands in for the errors that depend on values. It
+    has no attributes of its own.
+
+    Example:
+        >>> import warnings
+        >>> twins = np.ones((2, 2), "float32")  # The kernel of two equal examples.
+        >>> with warnings.catch_warnings(record=True, action="always") as caught:
+        ...     score = nb.predict.log_marginal_likelihood(twins, [1.0, 1.0], diag_reg=0)
+        >>> caught[0].category.__name__
+        'AccuracyWarning'
     """
 
 
-def is_traced(tree: Any) -> bool:
+def is_traced(tree: object) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def now_if_known(tree: Any) -> contextlib.AbstractContextManager[None]:
+def now_if_known(tree: object) -> contextlib.AbstractContextManager[None]:
     """Leaves the caller's transforms if `tree` holds none of their values.
 
     What is computed there can be checked and kept.
@@ -43,7 +53,9 @@ def now_if_known(tree: Any) -> contextlib.AbstractContextManager[None]:
     return compat.outside_transforms() if known else contextlib.nullcontext()
 
 
-def report(due: Any, message: str, *values: Any, error: type[Exception] | None = None) -> None:
+def report(
+    due: ArrayLike, message: str, *values: ArrayLike, error: type[Exception] | None = None
+) -> None:
     """If `due`, raises `error` or else warns, with `values` put into `message`."""
     if not is_traced((due, values)):
         if due and error:
@@ -55,7 +67,7 @@ def report(due: Any, message: str, *values: Any, error: type[Exception] | None =
     lax.cond(due, lambda: tell(due, *values), lambda: None)
 
 
-def _warn(message: str, due: Any, *values: Any) -> None:
+def _warn(message: str, due: ArrayLike, *values: ArrayLike) -> None:
     if np.asarray(due):  # Under `vmap` the callback runs for every value.
         frame, level = inspect.currentframe(), 1
         while frame and frame.f_code.co_filename.startswith(_PACKAGE):
@@ -64,13 +76,13 @@ def _warn(message: str, due: Any, *values: Any) -> None:
 
 
 @jax.jit
-def _count_nonfinite(array: Any) -> Any:
+def _count_nonfinite(array: Array) -> Array:
     return jnp.sum(~jnp.isfinite(array), dtype=np.float32)
 
 
-def require_finite(tree: Any, name: str, advice: str = "Remove or replace them.") -> None:
+def require_finite(tree: object, name: str, advice: str = "Remove or replace them.") -> None:
     message = f"{name} has non-finite entries (NaN or infinity): {{:.0f}} of them. {advice}"
-    for leaf in jax.tree.leaves(precision.rounded(tree)):
+    for leaf in jax.tree.leaves(precision.all_rounded(tree)):
         if isinstance(leaf, jax.Array):
             with now_if_known(leaf):
                 count = _count_nonfinite(leaf)
@@ -82,9 +94,11 @@ def require_finite(tree: Any, name: str, advice: str = "Remove or replace them."
         report(due, message, count, error=ValueError)
 
 
-def require_range(value: Any, name: str, test: Callable[[Any], Any], wanted: str) -> None:
-    value = value if is_traced(value) else np.asarray(value, float)
-    report(~test(value).all(), f"`{name}` must be {wanted}, but is {{}}.", value, error=ValueError)
+def require_range(
+    value: Scalar | np.ndarray, name: str, test: Callable[[AnyArray], AnyArray], wanted: str
+) -> None:
+    array = jnp.asarray(value) if is_traced(value) else np.asarray(value, float)
+    report(~test(array).all(), f"`{name}` must be {wanted}, but is {{}}.", array, error=ValueError)
 
 
 def has_room(needed: float) -> bool:

@@ -1,13 +1,17 @@
 """What is added to a kernel's diagonal: the user's ridge and noise, and jitter against rounding."""
 
 import math
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
 
 from ntkbatch._core.node import Node
+from ntkbatch._core.types import Scalar
 from ntkbatch._predict import precision, reports
+from ntkbatch._predict.precision import Precise
 
 DEFAULT_DIAG_REG = 1e-4
 # With less, the weights of a singular kernel are so large that K* w cancels to nothing in float64.
@@ -27,34 +31,47 @@ class Ridge(Node):
     """diag_reg I, in units of the kernel's mean diagonal unless `absolute`, plus `noise`."""
 
     _children = ("diag_reg", "noise")
-    diag_reg: Any
-    noise: Any
+    diag_reg: Precise
+    noise: Precise
     absolute: bool
 
-    def __init__(self, diag_reg: Any, absolute: bool, noise: Any = None, side: int = 0) -> None:
-        if np.ndim(diag_reg):
-            raise ValueError(
-                f"`diag_reg` must be a scalar, but has shape {np.shape(diag_reg)}. Use `jax.vmap` "
-                "for several values, or `noise=` for one for each example."
-            )
-        noise = 0.0 if noise is None else noise
-        if np.shape(noise) not in ((), (side,)):
-            raise ValueError(
-                f"`noise` must be a variance for each of the {side} examples, or one for all, but "
-                f"has shape {np.shape(noise)}."
-            )
-        for name, value in (("diag_reg", diag_reg), ("noise", noise)):
-            reports.require_range(
-                value, name, lambda x: (x >= 0) & (x < math.inf), "finite and not negative"
-            )
-        with reports.now_if_known((diag_reg, noise)):
-            self._set(diag_reg=precision.held(diag_reg), noise=precision.held(noise))
-        self._set(absolute=bool(absolute))
+    def __init__(self, diag_reg: Precise, absolute: bool, noise: Precise) -> None:
+        self._set(diag_reg=diag_reg, noise=noise, absolute=absolute)
 
-    def shift(self, diagonal: Any) -> Any:
+    @classmethod
+    def checked(
+        cls, diag_reg: object, absolute: bool, noise: object = None, count: int = 0
+    ) -> "Ridge":
+        """From a user's arguments, for `count` examples."""
+        with reports.now_if_known((diag_reg, noise)):
+            scale = precision.as_floats(diag_reg, "diag_reg")
+            variances = precision.as_floats(0.0 if noise is None else noise, "noise")
+            if variances.shape == (count, 1):
+                variances = jax.tree.map(jnp.ravel, variances)
+        if scale.shape:
+            raise ValueError(
+                f"`diag_reg` must be a scalar, but has shape {scale.shape}. Use `jax.vmap` for "
+                "several values, or `noise=` for one for each example."
+            )
+        if variances.shape not in ((), (count,)):
+            raise ValueError(
+                f"`noise` must be a variance for each of the {count} examples, or one for all, but "
+                f"has shape {variances.shape}. Fit outputs whose noise differs one at a time."
+            )
+        for name, value in (("diag_reg", scale), ("noise", variances)):
+            reports.require_range(
+                precision.rounded(value),
+                name,
+                lambda x: (x >= 0) & (x < math.inf),
+                "finite and not negative",
+            )
+        return cls(scale, bool(absolute), variances)
+
+    def shift(self, diagonal: Array) -> Array:
         """What it adds to each entry of this diagonal."""
         unit = 1 if self.absolute else diagonal.mean()
-        return jnp.broadcast_to(self.diag_reg * unit + self.noise, diagonal.shape)
+        added = precision.plain(self.diag_reg) * unit + precision.plain(self.noise)
+        return jnp.broadcast_to(added, diagonal.shape)
 
 
 def rounding_floor(side: int, epsilon: float) -> float:
@@ -66,7 +83,7 @@ def first_jitter(side: int, epsilon: float) -> float:
     return max(10 * rounding_floor(side, epsilon), LEAST_JITTER)
 
 
-def report_jitter(jitter: Any) -> None:
+def report_jitter(jitter: Scalar) -> None:
     reports.report(
         jitter > 0,
         "The kernel is singular to within its rounding errors, so a jitter of {:.1e} times its "
@@ -75,7 +92,7 @@ def report_jitter(jitter: Any) -> None:
     )
 
 
-def report_doubt(doubt: Any) -> None:
+def report_doubt(doubt: Array) -> None:
     reports.report(
         doubt > _TOLERATED_DOUBT,
         "The kernel is so ill-conditioned that its rounding errors may move predictions by "
@@ -84,7 +101,7 @@ def report_doubt(doubt: Any) -> None:
     )
 
 
-def report_indefinite(failed: Any) -> None:
+def report_indefinite(failed: ArrayLike) -> None:
     reports.report(
         failed,
         "The kernel is not positive semi-definite, by more than rounding explains. Check that it "

@@ -62,13 +62,13 @@ def test_every_layer_is_rebuilt_or_known_to_hold_code():
     networks |= dict(zip(SHARED, stored_case(stax)[1], strict=True)) | {"Tanh": stax.Tanh()}
     rebuilt = set()
     for name, network in networks.items():
-        found = []
+        members = []
         try:
-            text = json.dumps(encoding.encode(network, found))
+            text = json.dumps(encoding.encode(network, members))
         except encoding.NotData:
             assert network._requirements().opaque or network._requirements().foreign, name
             continue
-        twin = encoding.decode(json.loads(text), found)
+        twin = encoding.decode(json.loads(text), members)
         assert jax.tree.structure(twin) == jax.tree.structure(network), name
         assert jax.tree.all(jax.tree.map(np.array_equal, twin, network)), name
         rebuilt.add(name)

@@ -12,9 +12,10 @@ from support.kernels import examples, logged_plans, mlp, mlp_ntk, program_bytes
 
 import ntkbatch as nb
 from ntkbatch import predict, stax
-from ntkbatch._predict import solver_choice
+from ntkbatch._predict.linalg import factor, nystrom
 from ntkbatch._predict.ridge import Ridge
-from ntkbatch._predict.solvers import cholesky, nystrom
+from ntkbatch._predict.solvers import conjugate_gradients, table
+from ntkbatch._predict.solvers.budget import Budget
 from ntkbatch._runtime import memory
 
 X, Y, Z = examples(12, 5), examples(12, 2, seed=1), examples(6, 5, seed=2)
@@ -47,7 +48,7 @@ def test_a_small_limit_brings_conjugate_gradients_and_holds_no_kernel():
 
 
 def test_variances_come_a_few_points_at_a_time(monkeypatch):
-    monkeypatch.setattr("ntkbatch._predict.posterior._MOST_POINTS", 4)
+    monkeypatch.setattr("ntkbatch._predict.solvers.cholesky._MOST_POINTS", 4)
     posterior = predict.fit(mlp().kernel_fn, X, Y, **RIDGE)
     expected = np.diagonal(regression.posterior("ntk", X, Y, Z[:5], 0.1)[1])
     assert_close(posterior.variance(Z[:5]), expected, 1e-4)
@@ -95,12 +96,12 @@ def test_a_float64_kernel_is_rounded_if_only_float32_fits(monkeypatch):
     def linear(a, b):
         return np.einsum("ik,jk->ij", np.asarray(a, float), a if b is None else b)
 
-    def factorize(kernel, *args, original=cholesky.factorize):
+    def factorize(kernel, *args, original=factor.factorize):
         sizes.append(sum(part.nbytes for part in jax.tree.leaves(kernel)))
         return original(kernel, *args)
 
     sizes = []
-    monkeypatch.setattr(cholesky, "factorize", factorize)
+    monkeypatch.setattr(factor, "factorize", factorize)
     predict.fit(linear, MANY, LABELS, None, memory_limit="8MiB", diag_reg=1)
     assert sizes == [4 * 700**2]
 
@@ -219,16 +220,16 @@ def test_cholesky_takes_no_more_than_the_choice_counts():
     side = 1500
     kernel, y = (jax.ShapeDtypeStruct((side, n), np.float32) for n in (side, 1))
     for lean in (True, False):
-        attempt = functools.partial(cholesky._attempt, epsilon=1e-7, widen=not lean)
-        taken = program_bytes(attempt, kernel, y, Ridge(0.1, False), np.float32(0))
-        assert 0.7 < (4 * side**2 + taken) / cholesky.peak_bytes(side, 4, lean) < 1.02
+        attempt = functools.partial(factor._attempt, epsilon=1e-7, widen=not lean)
+        taken = program_bytes(attempt, kernel, y, Ridge.checked(0.1, False), np.float32(0))
+        assert 0.7 < (4 * side**2 + taken) / factor.peak_bytes(side, 4, lean) < 1.02
 
 
 def test_the_choice_for_a_large_problem_keeps_to_the_limit():
-    problem = solver_choice.Problem(60_000, 10, 4, 2**31, "`memory_limit`", held=60_000 * 784 * 4)
-    chosen = solver_choice.choose(problem, "auto")
-    assert chosen.solver == "cg" and chosen.rank > 2000
-    assert problem.held + chosen.tile_bytes + nystrom.peak_bytes(60_000, chosen.rank, 4) < 2**31
+    budget = Budget(60_000, 10, 4, 2**31, "`memory_limit`", resident=60_000 * 784 * 4)
+    rank, tile_bytes = conjugate_gradients.shares(budget)
+    assert table.choose(table.candidates("auto"), budget)[0].name == "cg" and rank > 2000
+    assert budget.resident + tile_bytes + nystrom.peak_bytes(60_000, rank, 4) < 2**31
 
 
 IMAGES = stax.serial(stax.Conv(1, (2,)), stax.Relu()).kernel_fn
@@ -245,7 +246,7 @@ IMAGES = stax.serial(stax.Conv(1, (2,)), stax.Relu()).kernel_fn
         ({"kernel_fn": functools.partial(IMAGES, get="nngp")}, ValueError, "bound to it"),
         ({"kernel_fn": mlp_ntk}, TypeError, "Use get=None"),
         ({"kernel_fn": nb.empirical_ntk_fn(np.dot)}, TypeError, "Use get=None"),
-        ({"y": {"labels": Y}}, TypeError, "must be arrays"),
+        ({"y": {"labels": Y}}, TypeError, "`y` must hold numbers"),
         ({"solver": "cholseky"}, ValueError, "Did you mean 'cholesky'"),
         ({"noise": np.ones(3)}, ValueError, "each of the 12 examples"),
         ({"noise": -NOISE}, ValueError, "`noise` must be finite and not negative"),

@@ -1,1 +1,1 @@
-"""Ways to solve with a kernel: by its factors, its eigenvectors, or its products."""
+"""The solvers of `fit`. Each is one file that implements `protocol.py`, listed in `table.py`."""

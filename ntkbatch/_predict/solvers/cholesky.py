@@ -1,136 +1,84 @@
-"""The direct solver: a Cholesky factorization that knows when it cannot be trusted."""
+"""The direct solver, which holds the kernel and factorizes it."""
 
-import math
-from typing import Any, NamedTuple
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array
 
-from ntkbatch._core import compat
-from ntkbatch._predict import precision, reports, ridge
-from ntkbatch._predict.precision import Double
-from ntkbatch._predict.ridge import Ridge
+from ntkbatch._predict import precision
+from ntkbatch._predict.example_set import ExampleSet
+from ntkbatch._predict.linalg import factor
+from ntkbatch._predict.precision import Double, Precise
+from ntkbatch._predict.regression import PointBlock, Regression
+from ntkbatch._predict.solvers.budget import Budget
+from ntkbatch._predict.solvers.protocol import Cost, Solver
+from ntkbatch._predict.source import require_matrix
+from ntkbatch._predict.variances import Variances
+from ntkbatch._runtime.memory import format_bytes
 
-_JITTERS = 3
-_INVERSE_ITERATIONS = 2
-
-
-class Factor(NamedTuple):
-    """L Lᵀ = K + ridge + jitter diag(K), and the solution for the labels y."""
-
-    lower: Any
-    """L, in the kernel's own precision: rounding it changes K no more than rounding K did."""
-    weights: Any
-    jitter: Any
-    sound: Any
-    """Whether the least eigenvalue is clear of the kernel's rounding errors."""
-    doubt: Any
-    log_likelihood: Any
-
-    def solve(self, b: Any) -> Any:
-        return solve(self.lower, b)
-
-    def report(self) -> None:
-        ridge.report_indefinite(~self.sound & jnp.isfinite(self.jitter))
-        ridge.report_jitter(jnp.where(self.sound, self.jitter, 0))
-        ridge.report_doubt(jnp.where(self.jitter == 0, self.doubt, 0))
+# The rest is for the allocator, and for the libraries' packing buffers.
+_USABLE_SHARE = 0.85
+_MOST_POINTS = 2048
 
 
-@jax.jit
-def solve(lower: Any, b: Any) -> Any:
-    """(L Lᵀ)⁻¹ b. LAPACK reads the transpose of a stored array without a copy."""
-    return jax.scipy.linalg.cho_solve((lower.T, False), b)
+class Cholesky(Solver):
+    name = "cholesky"
+    _children = ("weights", "lower", "log_likelihood", "jitter")
+    lower: Precise
+    log_likelihood: Array
+
+    @classmethod
+    def cost(cls, budget: Budget) -> Cost:
+        needed = _peak_bytes(budget, budget.itemsize, lean=True)
+        text = f"{format_bytes(needed)} and some slack for {budget.examples:,} examples"
+        return Cost(int(needed / _USABLE_SHARE) + 1, f"Cholesky needs {text}", 'use solver="auto"')
+
+    @classmethod
+    def fit(cls, regression: Regression, y: Precise, budget: Budget, repair: bool) -> Self | None:
+        source, name, usable = regression.source, regression.kernel, _USABLE_SHARE * budget.limit
+        limited = source.with_options(memory_limit=budget.limit - budget.resident)
+        kernel: Precise | np.ndarray
+        kernel = source.run(lambda: Double(limited.train_kernels((name,))[name]))
+        require_matrix(kernel.shape)
+        if isinstance(kernel, np.ndarray) and _peak_bytes(budget, 8, lean=False) > usable:
+            kernel = kernel.astype(jax.dtypes.canonicalize_dtype(kernel.dtype), copy=False)
+        kernel = precision.as_floats(kernel, "kernel_fn(x, None)")  # Frees a copy on the host.
+        lean = _peak_bytes(budget, budget.itemsize, lean=False) > usable
+        factors = factor.factorize(kernel, y, regression.ridge, repair, lean)
+        if factors is None:
+            return None
+        solver = cls(**factors._asdict())
+        return solver if source.wide else precision.all_rounded(solver)
+
+    def variances(self, regression: Regression, test: ExampleSet, budget: Budget) -> Variances:
+        source = regression.source
+        column = source.count * source.itemsize
+        resident = budget.resident + source.wide * source.count * column  # A `Double` is copied.
+        spare = max(budget.limit - resident, budget.limit // 4)
+        tile_bytes = min(max(spare // 2, budget.least_tile), spare)
+        points = (spare - tile_bytes) // (8 * column)
+        points = max(1, min(points, test.size(source.axis), _MOST_POINTS))
+
+        def with_factor(lower: Array) -> Variances:
+            def of(block: PointBlock) -> Variances:
+                if not regression.is_bayesian:
+                    return block.variances(factor.solve(lower, block.cross))
+                explained = jnp.sum(factor.half_solve(lower, block.cross) ** 2, 0)
+                return Variances(block.prior - explained, block.prior)
+
+            return regression.variances(of, test, points, tile_bytes)
+
+        return source.run(with_factor, self.lower)
+
+    def log_marginal_likelihood(self) -> Array:
+        return self.log_likelihood
+
+    def leave_one_out_error(self) -> Array:
+        return factor.leave_one_out_error(self.lower, self.weights)
 
 
-@jax.jit
-def half_solve(lower: Any, b: Any) -> Any:
-    """L⁻¹ b."""
-    return jax.scipy.linalg.solve_triangular(lower.T, b, trans=1)
-
-
-def peak_bytes(side: int, itemsize: int, lean: bool) -> int:
-    """The kernel, its factor, and the matrices in which that is computed."""
-    widens = precision.can_widen() and (itemsize > 4 or not lean)
-    return side**2 * (
-        2 * itemsize + 16 if widens else itemsize + 2 * jnp.result_type(float).itemsize
-    )
-
-
-def factorize(kernel: Any, y: Any, regularizer: Ridge, repair: bool, lean: bool) -> Any:
-    """The `Factor` of a matrix. Unless `repair`, None if a more precise kernel would help.
-
-    If `lean`, a float32 kernel is factorized in float32, in half the memory.
-    """
-    reports.require_finite(kernel, "The training set's kernel", ridge.FINITE_KERNEL)
-    epsilon = precision.epsilon(kernel)
-    data = kernel, y, regularizer
-    settings = {"epsilon": epsilon, "widen": not lean or isinstance(kernel, Double)}
-    if compat.is_tracing():
-        jitter = _search(*jax.tree.map(lax.stop_gradient, data), **settings)
-        factor = _attempt(*data, jitter, **settings)
-    else:
-        for jitter in _jitters(kernel.shape[0], epsilon):
-            factor = None  # Frees the last attempt.
-            factor = _attempt(*data, np.float32(jitter), **settings)
-            if not repair and not (factor.sound and factor.doubt <= ridge.DOUBT_WORTH_FLOAT64):
-                return None
-            if factor.sound:
-                break
-    factor.report()
-    return factor
-
-
-def _jitters(side: int, epsilon: float) -> list[float]:
-    return [0, *(ridge.first_jitter(side, epsilon) * 30**power for power in range(_JITTERS))]
-
-
-def _factor(kernel: Any, y: Any, regularizer: Ridge, jitter: Any, *, epsilon: float) -> Factor:
-    side, diagonal = len(kernel), jnp.diagonal(kernel)
-    # A blank example has no variance, and so no scale of its own.
-    fallback = jnp.where(diagonal.max() > 0, jnp.abs(diagonal).mean(), 1)
-    scale = jnp.where(diagonal > 0, diagonal, fallback)[:, None]
-    shift = regularizer.shift(diagonal)[:, None] + jitter * scale
-    matrix = kernel + jnp.where(jnp.eye(side, dtype=bool), shift, 0)
-    lower = lax.linalg.cholesky(matrix, symmetrize_input=False)
-    weights = jax.scipy.linalg.cho_solve((lower, True), y)
-    volume = 2 * jnp.log(jnp.diagonal(lower)).sum() + side * math.log(2 * math.pi)
-    log_likelihood = -((y * weights).sum() + y.shape[1] * volume) / 2
-    least = _least_eigenvalue(*lax.stop_gradient((lower, scale)))
-    size = jnp.mean(y**2)
-    spread = jnp.mean(jnp.sum(scale.mean() * scale * weights**2, 0)) / jnp.where(size > 0, size, 1)
-    return Factor(
-        Double(lower) if epsilon < 1e-10 else lower,
-        Double(weights),
-        jitter,
-        least > ridge.rounding_floor(side, epsilon),
-        epsilon * jnp.sqrt(lax.stop_gradient(spread)),
-        log_likelihood,
-    )
-
-
-_attempt = precision.precise(_factor)
-
-
-def _least_eigenvalue(lower: Any, scale: Any) -> Any:
-    """Of L Lᵀ with its examples in units of `scale`, from above, by inverse iteration."""
-    v: Any = np.random.default_rng(0).standard_normal((len(lower), 4)).astype(lower.dtype)
-    root = jnp.sqrt(scale)
-    for _ in range(_INVERSE_ITERATIONS):
-        unit = v / jnp.linalg.norm(v, axis=0, keepdims=True)
-        v = root * jax.scipy.linalg.cho_solve((lower, True), root * unit)
-    return 1 / jnp.linalg.norm(v, axis=0).max()
-
-
-@precision.precise
-def _search(kernel: Any, y: Any, regularizer: Ridge, *, epsilon: float) -> Any:
-    """The least jitter that is enough. A loop of unknown length has no reverse derivative."""
-    jitters = jnp.array(_jitters(len(kernel), epsilon), float)
-
-    def fails(index: Any) -> Any:
-        sound = _factor(kernel, y, regularizer, jitters[index], epsilon=epsilon).sound
-        return ~sound & (index < _JITTERS)
-
-    index = lax.while_loop(fails, lambda index: index + 1, 0)
-    return jnp.where(jnp.isfinite(kernel).all(), jitters[index], jnp.nan)
+def _peak_bytes(budget: Budget, itemsize: int, lean: bool) -> int:
+    labels = 6 * 8 * budget.examples * budget.columns
+    return budget.resident + factor.peak_bytes(budget.examples, itemsize, lean) + labels

@@ -1,171 +1,171 @@
-"""Preconditioned conjugate gradients, for each column of the right side at once."""
+"""The iterative solver, for a training set whose kernel is too large to hold."""
 
-import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import bisect
+import itertools
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array
 
 from ntkbatch._core import compat
-from ntkbatch._predict import reports, ridge
-from ntkbatch._predict.solvers.nystrom import Preconditioner
-from ntkbatch._runtime.progress import Progress
+from ntkbatch._core.types import Scalar
+from ntkbatch._predict import precision, reports, ridge
+from ntkbatch._predict.example_set import ExampleSet
+from ntkbatch._predict.linalg import iteration, nystrom
+from ntkbatch._predict.linalg.iteration import Outcome
+from ntkbatch._predict.precision import Double, Precise
+from ntkbatch._predict.regression import PointBlock, Regression
+from ntkbatch._predict.ridge import Ridge
+from ntkbatch._predict.solvers.budget import Budget
+from ntkbatch._predict.solvers.protocol import Cost, Solver
+from ntkbatch._predict.source import require_matrix
+from ntkbatch._predict.variances import Variances
+from ntkbatch._runtime import processes
+from ntkbatch._runtime.memory import format_bytes
 
-VECTORS = 16
-"""How many arrays like the right side are alive during a step."""
-_PASSES_BETWEEN_CHECKS = 50
-_MOST_DRIFTS = 3
+_TILE_SHARE, _USUAL_TILE_BYTES = 0.25, 2**28
+_MOST_POINTS = 512
 
 
-class Stop(NamedTuple):
-    tolerance: float
-    max_passes: int
+class ConjugateGradients(Solver):
+    name = "cg"
+    _children = ("weights", "jitter", "residual", "passes")
 
-
-class Outcome(NamedTuple):
-    residual: Any
-    """The largest |b - A x| / |b| of any column, from a product of its own."""
-    passes: Any
-    stalled: Any
-    """Whether rounding kept the residual above the tolerance."""
-
-    @property
-    def is_singular(self) -> Any:
-        """Whether rounding left much of the labels unexplained, not just the last digits."""
-        return self.stalled & ~(self.residual < 0.1)
-
-    def report(self, stop: Stop) -> None:
-        start = (
-            "Conjugate gradients did not converge: after {} passes the relative residual is "
-            f"{{:.1e}}, above the tolerance of {stop.tolerance:g}."
+    @classmethod
+    def cost(cls, budget: Budget) -> Cost:
+        rest = _bytes_beside_tiles(budget, rank=1)
+        tiles = min(int(rest * _TILE_SHARE / (1 - _TILE_SHARE)) + 1, _USUAL_TILE_BYTES)
+        least = rest + max(tiles, budget.least_tile)
+        return Cost(
+            least,
+            f"Conjugate gradients need {format_bytes(least)} for {budget.examples:,} examples and "
+            f"{budget.columns:,} outputs",
+            "fit fewer outputs at once",
         )
-        reports.report(
-            ~jnp.isfinite(self.residual),
-            "Conjugate gradients broke down: the kernel is not positive semi-definite, or has "
-            "non-finite entries (NaN or infinity). Check the kernel function.",
-            error=np.linalg.LinAlgError,
-        )
-        failed, values = self.residual > stop.tolerance, (self.passes, self.residual)
-        rounding = f"Rounding limits it, or the kernel is singular. {ridge.REMEDY}"
-        reports.report(failed & self.stalled, f"{start} {rounding}", *values)
-        slow = "Raise `max_passes`, `diag_reg`, or `memory_limit` for a better preconditioner."
-        reports.report(failed & ~self.stalled, f"{start} {slow}", *values)
+
+    @classmethod
+    def fit(cls, regression: Regression, y: Precise, budget: Budget, repair: bool) -> Self | None:
+        source, stop, jitter = regression.source, regression.stop, 0.0
+
+        def solve(y: Array, regularizer: Ridge, jitter: Scalar) -> tuple[Precise, Outcome]:
+            system = System(regression.with_ridge(regularizer), jitter, budget)
+            weights, outcome = system.solve(y.astype(float))
+            return Double(weights), outcome
+
+        weights, outcome = source.run(solve, y, regression.ridge, jitter)
+        if not compat.is_tracing():
+            if not repair and outcome.stalled and not outcome.residual <= stop.tolerance:
+                return None
+            if outcome.is_singular:
+                jitter = ridge.first_jitter(source.count, precision.epsilon(weights))
+                weights, outcome = source.run(solve, y, regression.ridge, jitter)
+                ridge.report_indefinite(outcome.is_singular)
+            outcome.report(stop)
+            ridge.report_jitter(jitter)
+        return cls(weights=weights, jitter=jitter, **outcome._asdict())
+
+    def variances(self, regression: Regression, test: ExampleSet, budget: Budget) -> Variances:
+        source = regression.source
+        point_bytes = 4 * iteration.VECTORS * source.count * source.itemsize
+        points = (budget.limit - budget.least_tile) // point_bytes
+        points = max(1, min(points, test.size(source.axis), _MOST_POINTS))
+        budget = budget._replace(columns=points)
+        self.cost(budget).require_within(budget)
+
+        def with_ridge(regularizer: Ridge) -> Variances:
+            system = System(regression.with_ridge(regularizer), self.jitter, budget)
+
+            def of(block: PointBlock) -> Variances:
+                m, outcome = system.solve(block.cross)
+                if not compat.is_tracing():
+                    outcome.report(regression.stop)
+                # With T = K it errs by the square of the solve's error, and towards more variance.
+                return block.variances(m, system.times(m) if regression.is_bayesian else None)
+
+            return regression.variances(of, test, points, system.tile_bytes)
+
+        return source.run(with_ridge, regression.ridge)
 
 
-class _State(NamedTuple):
-    x: Any
-    r: Any
-    direction: Any
-    fit: Any
-    """rᵀ P⁻¹ r, for each column."""
-    residual: Any
-    passes: Any
-    drifts: Any
-    """How often rounding had moved the running residual by much of the tolerance, or had left a
-    direction with no curvature."""
-    checking: Any
-    """Whether the next pass multiplies x, for the true residual, and not the direction."""
-    done: Any
+def _bytes_beside_tiles(budget: Budget, rank: int) -> int:
+    count, itemsize = budget.examples, budget.itemsize
+    vectors = iteration.VECTORS * count * budget.columns * itemsize
+    return budget.resident + vectors + nystrom.peak_bytes(count, rank, itemsize)
 
 
-def solve(
-    times: Callable[[Any], Any],
-    preconditioner: Preconditioner,
-    b: Any,
-    stop: Stop,
-    progress: bool | None,
-    agreed: Callable[[Any], Any],
-) -> tuple[Any, Outcome]:
-    """Solves `times(x) = b`. `agreed` gives every process the same one of their values.
+def shares(budget: Budget) -> tuple[int, int]:
+    """The preconditioner's rank, and the bytes for the kernel's tiles."""
+    tile_bytes = max(min(int(_TILE_SHARE * budget.limit), _USUAL_TILE_BYTES), budget.least_tile)
+    rest, ranks = budget.limit - tile_bytes, range(1, nystrom.best_rank(budget.examples) + 1)
+    rank = max(bisect.bisect_right(ranks, rest, key=lambda r: _bytes_beside_tiles(budget, r)), 1)
+    # A large model's kernel is slow in small tiles.
+    return rank, max(tile_bytes, (rest - _bytes_beside_tiles(budget, rank)) // 2)
 
-    Under a transform it reports a failure itself, for the solves of derivatives too.
+
+class System:
+    """(K + ridge + jitter diag(K)) x = b.
+
+    Each pass computes K's tiles again, or reads them from `out`. To be made and used inside
+    `Source.run`.
     """
 
-    def run(times: Callable[[Any], Any], b: Any) -> tuple[Any, Outcome]:
-        state, unit, norms = _begin(preconditioner, b)
-
-        def step(state: _State) -> _State:
-            v = jnp.where(state.checking, state.x, state.direction)
-            return _advance(state, times(v), unit, preconditioner, stop)
-
-        if compat.is_tracing():
-            state = lax.while_loop(lambda state: ~state.done, step, state)
+    def __init__(self, regression: Regression, jitter: Scalar, budget: Budget) -> None:
+        source, name = regression.source, regression.kernel
+        rank, self.tile_bytes = shares(budget)
+        self._name, self._stop, self._progress = name, regression.stop, source.progress
+        self._source = source.with_options(memory_limit=self.tile_bytes, progress=False)
+        reads = source.out is not None and not compat.is_tracing()
+        writer = source.with_options(memory_limit=self.tile_bytes)  # A pass holds a chunk.
+        self._stored = writer.stored((name,))[name] if reads else None
+        if self._stored is None:
+            diagonal = self._source.diagonal(name, source.train)
         else:
-            with Progress(100, progress, "%") as bar:
-                while not agreed(state.done):
-                    state = step(state)
-                    bar.move_to(_percent(float(state.residual), stop.tolerance))
-        outcome = Outcome(state.residual, state.passes, state.drifts >= _MOST_DRIFTS)
-        if compat.is_tracing():
-            outcome.report(stop)
-        return state.x * norms, outcome
+            require_matrix(self._stored.shape)
+            diagonal = jnp.asarray(self._stored.vindex[(np.arange(source.count),) * 2], float)
+        reports.require_finite(diagonal, "The training set's kernel", ridge.FINITE_KERNEL)
+        self._shift = regression.ridge.shift(diagonal) + jitter * diagonal
 
-    if not compat.is_tracing():
-        return run(times, b)
-    return lax.custom_linear_solve(times, b, run, symmetric=True, has_aux=True)
+        block_bytes = nystrom.block_bytes(source.count, rank, budget.itemsize)
+        roomy = self._source.with_options(memory_limit=self.tile_bytes + block_bytes)
 
+        def entries(rows: np.ndarray, columns: np.ndarray | slice) -> Array:
+            if self._stored is not None:
+                return jnp.asarray(self._stored.oindex[rows, columns], float)
+            first, second = (source.train.take(index, source.axis) for index in (rows, columns))
+            return jnp.asarray(roomy.kernels((name,), first, second)[name], float)
 
-def _percent(residual: float, tolerance: float) -> int:
-    """The residual falls by about the same factor in each pass."""
-    share = math.log(residual) / math.log(tolerance) if 0 < residual < 1 else float(residual == 0)
-    return int(100 * min(share, 1))
+        self._preconditioner = nystrom.build(entries, rank, diagonal, self._shift, self._progress)
 
+    def solve(self, b: Array) -> tuple[Array, Outcome]:
+        arguments = self.times, self._preconditioner, b, self._stop, self._progress, self._agreed
+        return iteration.solve(*arguments)
 
-def _norms(columns: Any) -> Any:
-    return jnp.linalg.norm(columns, axis=0, keepdims=True)
+    def times(self, v: Array) -> Array:
+        v = self._agreed(v)
+        if self._stored is None:
+            product = self._source.products((self._name,), None, v)[self._name]
+        else:
+            product = _stored_times(self._stored, np.asarray(v))
+        return jnp.asarray(product, v.dtype) + self._shift[:, None] * v
 
-
-def _dots(a: Any, b: Any) -> Any:
-    return jnp.sum(a * b, 0, keepdims=True)
-
-
-def _ratio(a: Any, b: Any) -> Any:
-    """0 for a column that is solved exactly."""
-    return jnp.where(b > 0, a / jnp.where(b > 0, b, 1), 0)
-
-
-@jax.jit
-@jax.default_matmul_precision("highest")
-def _begin(preconditioner: Preconditioner, b: Any) -> tuple[_State, Any, Any]:
-    largest = jnp.abs(b).max(0, keepdims=True)
-    norms = largest * _norms(_ratio(b, largest))
-    unit = _ratio(b, norms)
-    z, zero, no = preconditioner.solve(unit), np.int32(0), np.False_
-    state = _State(
-        jnp.zeros_like(b), unit, z, _dots(unit, z), _norms(unit).max(), zero, zero, no, no
-    )
-    return state, unit, norms
+    def _agreed(self, value: Array) -> Array:
+        """Process 0's, since devices of different kinds may round differently."""
+        if not self._source.is_shared or compat.is_tracing():
+            return value
+        return jnp.asarray(processes.gathered(np.asarray(value))[0])
 
 
-@jax.jit
-@jax.default_matmul_precision("highest")
-def _advance(state: _State, product: Any, b: Any, preconditioner: Any, stop: Stop) -> _State:
-    checked, passes = state.checking, state.passes + 1
-    curvature = _dots(state.direction, product)
-    length = jnp.where(checked, 0, _ratio(state.fit, curvature))
-    flat = ~checked & ((curvature <= 0) & (_norms(state.r) > stop.tolerance)).any()
-    r = jnp.where(checked, b - product, state.r - length * product)
-    residual, change = _norms(r).max(), r - state.r
-    drifted = checked & (_norms(change).max() > stop.tolerance / 2)
-    z = preconditioner.solve(r)
-    # Polak and Ribière's form tolerates the preconditioner's rounding. After a check that found
-    # a drift, the old direction no longer belongs to the residual.
-    kept = jnp.where(drifted, 0, _ratio(_dots(z, change), state.fit))
-    goes_on = checked & ~drifted
-    direction = jnp.where(goes_on, state.direction, z + kept * state.direction)
-    drifts = state.drifts + (drifted | flat)
-    ends = ~(residual > stop.tolerance) | (passes + 1 >= stop.max_passes) | (drifts >= _MOST_DRIFTS)
-    return _State(
-        state.x + length * state.direction,
-        r,
-        direction,
-        jnp.where(goes_on, _dots(r, direction), _dots(r, z)),
-        residual,
-        passes,
-        drifts,
-        ~checked & (ends | (passes % _PASSES_BETWEEN_CHECKS == 0)),
-        checked & ends,
-    )
+def _stored_times(stored: Any, v: np.ndarray) -> np.ndarray:
+    """Reads the chunks of one triangle, which the processes share out."""
+    side = max(stored.chunks)
+    spans = [slice(start, start + side) for start in range(0, len(v), side)]
+    pairs = itertools.combinations_with_replacement(spans, 2)
+    total = np.zeros(v.shape)
+    for rows, columns in itertools.islice(pairs, jax.process_index(), None, jax.process_count()):
+        block = stored[rows, columns]
+        total[rows] += block @ v[columns]
+        if rows != columns:
+            total[columns] += block.T @ v[rows]
+    return processes.gathered(total).sum(0)

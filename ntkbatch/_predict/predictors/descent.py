@@ -6,19 +6,24 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from ntkbatch._predict import moments, precision, reports, ridge
+from ntkbatch._core import arrays
+from ntkbatch._core.types import Scalar
+from ntkbatch._predict import precision, reports, ridge
 from ntkbatch._predict.outputs import Outputs, kernel_matrix
+from ntkbatch._predict.precision import Precise
+from ntkbatch._predict.predictors import moments
 from ntkbatch._predict.ridge import Ridge
-from ntkbatch._predict.training import Training, checked_rate, field
+from ntkbatch._predict.training import Training, field
 from ntkbatch.typing import Axes
 
 
 def gradient_descent_mse(
-    k_train_train: Any,
-    y_train: Any,
-    learning_rate: float = 1.0,
-    diag_reg: float = 0.0,
+    k_train_train: object,
+    y_train: object,
+    learning_rate: Scalar = 1.0,
+    diag_reg: Scalar = 0.0,
     diag_reg_absolute_scale: bool = False,
     trace_axes: Axes = (-1,),
 ) -> Callable[..., Any]:
@@ -36,43 +41,73 @@ def gradient_descent_mse(
         `predict_fn(t=None, fx_train_0=0.0, fx_test_0=None, k_test_train=None)`. From the outputs
         at time 0 it gives those at the times `t`, whose axes come first; None is infinity. It
         returns the training outputs, the test outputs or both, by which of the two it is given.
+
+    Example:
+        >>> predict_fn = nb.predict.gradient_descent_mse(np.eye(1), np.ones(1))
+        >>> print(predict_fn([0.0, 1.0, 10.0]).ravel().round(2))  # 1 - exp(-t)
+        [0.   0.63 1.  ]
     """
-    training = Training(y_train, trace_axes, Ridge(diag_reg, diag_reg_absolute_scale))
-    return _Descent(training, k_train_train, checked_rate(learning_rate))
+    training = Training(y_train, trace_axes, Ridge.checked(diag_reg, diag_reg_absolute_scale))
+    return Descent(training, k_train_train, checked_rate(learning_rate))
 
 
-class _Descent:
+class Descent:
     __name__ = "predict_fn"
 
-    def __init__(self, training: Training, kernel: Any, learning_rate: Any) -> None:
+    def __init__(self, training: Training, kernel: object, learning_rate: Scalar) -> None:
         self._training, self._learning_rate = training, learning_rate
-        self._kernel = training.square(field(kernel, "ntk", "`k_train_train`"), "`k_train_train`")
+        self._kernel = training.square(field(kernel, "ntk", "k_train_train"), "k_train_train")
+
+    def __getstate__(self) -> dict[str, object]:
+        """The arguments of `gradient_descent_mse`."""
+        kernel = self._training.unflattened(self._kernel)
+        return self._training.arguments() | {
+            "k_train_train": kernel,
+            "learning_rate": self._learning_rate,
+        }
 
     def __call__(
-        self, t: Any = None, fx_train_0: Any = 0.0, fx_test_0: Any = None, k_test_train: Any = None
-    ) -> Any:
+        self,
+        t: object = None,
+        fx_train_0: object = 0.0,
+        fx_test_0: object = None,
+        k_test_train: object = None,
+    ) -> Array | tuple[Array, Array] | None:
         check_request(fx_train_0, fx_test_0, k_test_train)
         training = self._training
         clock = training.clock(t, self._learning_rate)
         start = initial(0.0 if fx_train_0 is None else fx_train_0, training.outputs, "fx_train_0")
         solves = t is not None or fx_test_0 is not None
-        solver = training.solver("ntk", self._kernel, clock) if solves else None
+        decomposed = training.decomposed("ntk", self._kernel, clock) if solves else None
         train = test = None
         if fx_train_0 is not None and t is None:
             train = training.labels
         elif fx_train_0 is not None:
-            moved = moments.train_mean(solver, clock.times, training.y, start)
+            moved = moments.train_mean(decomposed, clock.times, training.y, start)
             train = clock.shaped(training.outputs.array(moved))
         if fx_test_0 is not None:
-            kernel = field(k_test_train, "ntk", "`k_test_train`")
-            cross, outputs = training.cross(kernel, "`k_test_train`")
-            moved = moments.test_mean(solver, clock.times, training.y, cross, start)
+            kernel = field(k_test_train, "ntk", "k_test_train")
+            cross, outputs = training.cross(kernel, "k_test_train")
+            moved = moments.test_mean(decomposed, clock.times, training.y, cross, start)
             begin = precision.rounded(initial(fx_test_0, outputs, "fx_test_0"))
             test = clock.shaped(outputs.array(begin[None] + moved))
         return requested(train, test)
 
 
-def check_request(fx_train_0: Any, fx_test_0: Any, k_test_train: Any) -> None:
+def checked_rate(learning_rate: object) -> Scalar:
+    rate = arrays.as_data(learning_rate, "learning_rate")
+    if rate.size != 1:
+        raise ValueError(
+            f"`learning_rate` must be one number, but has shape {rate.shape}. If this is the "
+            "test-train kernel, pass it to the returned function, as `k_test_train`. For several "
+            "rates, use `jax.vmap`."
+        )
+    wanted = "positive and finite"
+    reports.require_range(rate, "learning_rate", lambda x: (x > 0) & (x < np.inf), wanted)
+    return jnp.reshape(rate, ()) if reports.is_traced(rate) else float(rate.item())
+
+
+def check_request(fx_train_0: object, fx_test_0: object, k_test_train: object) -> None:
     if fx_train_0 is None and fx_test_0 is None:
         raise ValueError(
             "`fx_train_0` and `fx_test_0` are both None, so there is nothing to predict. Give the "
@@ -82,13 +117,13 @@ def check_request(fx_train_0: Any, fx_test_0: Any, k_test_train: Any) -> None:
         raise ValueError("Test outputs need `k_test_train`. Pass `kernel_fn(x_test, x_train)`.")
 
 
-def requested(train: Any, test: Any) -> Any:
+def requested(train: Array | None, test: Array | None) -> Array | tuple[Array, Array] | None:
     return train if test is None else test if train is None else (train, test)
 
 
-def initial(values: Any, outputs: Outputs, name: str) -> Any:
+def initial(given: object, outputs: Outputs, name: str) -> Precise:
     """Outputs at time 0, as a matrix."""
-    values = precision.held(values)
+    values = precision.as_floats(given, name)
     if values.shape not in ((), outputs.shape):
         sizes = zip(values.shape, outputs.shape, strict=False)
         if len(values.shape) != len(outputs.shape) or any(a not in (1, b) for a, b in sizes):
@@ -101,8 +136,11 @@ def initial(values: Any, outputs: Outputs, name: str) -> Any:
 
 
 def max_learning_rate(
-    ntk_train_train: Any, y_train_size: int | None = None, momentum: float = 0.0, eps: float = 1e-12
-) -> Any:
+    ntk_train_train: object,
+    y_train_size: int | None = None,
+    momentum: Scalar = 0.0,
+    eps: float = 1e-12,
+) -> Array:
     """The step size beyond which gradient descent on half the mean squared error diverges.
 
     It is 2 (1 + `momentum`) `y_train_size` / (λ + `eps`), with λ the NTK's largest eigenvalue.
@@ -112,8 +150,16 @@ def max_learning_rate(
         y_train_size: How many entries the labels have. By default, the side of the kernel.
         momentum: That of the optimizer.
         eps: Keeps the divisor above 0.
+
+    Returns:
+        A scalar.
+
+    Example:
+        >>> print(nb.predict.max_learning_rate(np.diag([4.0, 1.0])))
+        1.0
     """
-    kernel = precision.rounded(precision.held(field(ntk_train_train, "ntk", "`ntk_train_train`")))
+    given = field(ntk_train_train, "ntk", "ntk_train_train")
+    kernel = precision.rounded(precision.as_floats(given, "ntk_train_train"))
     if kernel.shape[::2] != kernel.shape[1::2] or not kernel.ndim or not kernel.size:
         raise ValueError(
             f"`ntk_train_train` must pair a set with itself, but has shape {kernel.shape}."

@@ -7,16 +7,16 @@ the ridge plus the diagonal that Fᵀ F misses.
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from ntkbatch._core.division import ceil_div
 from ntkbatch._predict import ridge
-from ntkbatch._predict.solvers import cholesky
+from ntkbatch._predict.linalg import factor
 from ntkbatch._runtime.progress import Progress
 
 _MOST_BLOCKS, _LEAST_WIDTH = 16, 256
@@ -26,18 +26,18 @@ _SQUARES, _EXTRA_BLOCKS = 5, 3
 
 
 class Preconditioner(NamedTuple):
-    blocks: list[Any]
+    blocks: list[Array]
     """F, a few columns at a time, so that building it never takes a second copy."""
-    lower: Any
+    lower: Array
     """The Cholesky factor of I + F D⁻¹ Fᵀ."""
-    diagonal: Any
+    diagonal: Array
     """D, as a column."""
 
-    def solve(self, b: Any) -> Any:
+    def solve(self, b: Array) -> Array:
         b = b / self.diagonal
         parts = jnp.split(b, np.cumsum([block.shape[1] for block in self.blocks[:-1]], dtype=int))
         projected = sum(block @ part for block, part in zip(self.blocks, parts, strict=True))
-        inner = cholesky.solve(self.lower, projected).T
+        inner = factor.solve(self.lower, projected).T
         return b - jnp.concatenate([(inner @ block).T for block in self.blocks]) / self.diagonal
 
 
@@ -59,7 +59,11 @@ def best_rank(count: int) -> int:
 
 
 def build(
-    entries: Callable[[Any, Any], Any], rank: int, diagonal: Any, shift: Any, show: bool | None
+    entries: Callable[[np.ndarray, np.ndarray | slice], Array],
+    rank: int,
+    diagonal: Array,
+    shift: Array,
+    show: bool | None,
 ) -> Preconditioner:
     """`entries` gives the kernel at an array of rows, and an array or a slice of columns."""
     count, width = len(diagonal), _width(len(diagonal))
@@ -78,7 +82,7 @@ def build(
     return Preconditioner(blocks, jnp.linalg.cholesky(gram), diagonal)
 
 
-def _floor(diagonal: Any) -> Any:
+def _floor(diagonal: Array) -> Array:
     """The subtraction in `solve` loses what lies this far below the largest eigenvalue."""
     limits = jnp.finfo(diagonal.dtype)
     floor = jnp.maximum(10 * limits.eps * diagonal.sum(), ridge.LEAST_JITTER * diagonal.mean())
@@ -86,34 +90,34 @@ def _floor(diagonal: Any) -> Any:
 
 
 @jax.jit
-def _inverse_root(own: Any) -> Any:
+def _inverse_root(w: Array) -> Array:
     """Of W with a shift well above its rounding errors, which may exceed those of its type."""
-    own, identity = lax.stop_gradient(own), jnp.eye(len(own), dtype=own.dtype)
+    w, identity = lax.stop_gradient(w), jnp.eye(len(w), dtype=w.dtype)
 
-    def fails(shift: Any) -> Any:
-        pivots = jnp.diagonal(jnp.linalg.cholesky(own + shift / 4 * identity))
-        return ~jnp.isfinite(pivots).all() & (shift < _MOST_SHIFT * jnp.diagonal(own).mean())
+    def fails(shift: Array) -> Array:
+        pivots = jnp.diagonal(jnp.linalg.cholesky(w + shift / 4 * identity))
+        return ~jnp.isfinite(pivots).all() & (shift < _MOST_SHIFT * jnp.diagonal(w).mean())
 
-    shift = lax.while_loop(fails, lambda shift: 10 * shift, _floor(jnp.abs(jnp.diagonal(own))))
-    return cholesky.half_solve(jnp.linalg.cholesky(own + shift * identity), identity)
+    shift = lax.while_loop(fails, lambda shift: 10 * shift, _floor(jnp.abs(jnp.diagonal(w))))
+    return factor.half_solve(jnp.linalg.cholesky(w + shift * identity), identity)
 
 
 @jax.jit
-def _whitened(root: Any, block: Any) -> Any:
+def _whitened(root: Array, block: Array) -> Array:
     return jnp.matmul(root, lax.stop_gradient(block), precision="highest")
 
 
 @jax.jit
-def _square_sums(block: Any) -> Any:
+def _square_sums(block: Array) -> Array:
     return jnp.sum(block**2, 0)
 
 
 @jax.jit
-def _diagonal(captured: Any, diagonal: Any, shift: Any) -> Any:
+def _diagonal(captured: Array, diagonal: Array, shift: Array) -> Array:
     missed = jnp.maximum(diagonal - captured, 0)
     return lax.stop_gradient(jnp.maximum(shift + missed, _floor(diagonal))[:, None])
 
 
 @jax.jit
-def _with_block(gram: Any, block: Any, diagonal: Any) -> Any:
+def _with_block(gram: Array, block: Array, diagonal: Array) -> Array:
     return gram + jnp.matmul(block, block.T / diagonal, precision="highest")

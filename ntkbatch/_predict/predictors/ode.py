@@ -10,10 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ntkbatch._predict import descent, precision, reports, ridge
+from ntkbatch._core.types import Scalar
+from ntkbatch._predict import precision, reports, ridge
 from ntkbatch._predict.outputs import Outputs
+from ntkbatch._predict.predictors import descent
 from ntkbatch._predict.ridge import Ridge
-from ntkbatch._predict.training import Clock, Training, checked_rate, field
+from ntkbatch._predict.training import Clock, Training, field
 from ntkbatch.typing import Axes
 
 # The end of training is sought over this many doublings of time, from that of the fastest mode.
@@ -53,9 +55,9 @@ jax.tree_util.register_pytree_node(
 
 def gradient_descent(
     loss: Callable[[Any, Any], Any],
-    k_train_train: Any,
-    y_train: Any,
-    learning_rate: float = 1.0,
+    k_train_train: object,
+    y_train: object,
+    learning_rate: Scalar = 1.0,
     momentum: float | None = None,
     trace_axes: Axes = (-1,),
 ) -> Callable[..., Any]:
@@ -77,26 +79,39 @@ def gradient_descent(
         of `gradient_descent_mse`. Given an `ODEState`, it returns one. For t=None it integrates
         until the outputs stop moving, and warns if they don't.
     """
-    training = Training(y_train, trace_axes, Ridge(0.0, True))
-    return _Flow(loss, training, k_train_train, checked_rate(learning_rate), momentum)
+    training = Training(y_train, trace_axes, Ridge.checked(0.0, True))
+    return GradientFlow(
+        loss, training, k_train_train, descent.checked_rate(learning_rate), momentum
+    )
 
 
-class _Flow:
+class GradientFlow:
     __name__ = "predict_fn"
 
     def __init__(
         self, loss: Any, training: Training, kernel: Any, rate: Any, momentum: Any
     ) -> None:
         self._loss, self._training, self._rate, self._momentum = loss, training, rate, momentum
-        self._kernel = training.square(field(kernel, "ntk", "`k_train_train`"), "`k_train_train`")
+        self._kernel = training.square(field(kernel, "ntk", "k_train_train"), "k_train_train")
         reports.require_finite(self._kernel, "`k_train_train`", ridge.FINITE_KERNEL)
+
+    def __getstate__(self) -> dict[str, object]:
+        """The arguments of `gradient_descent`."""
+        given = self._training.arguments()
+        return {
+            "loss": self._loss,
+            "k_train_train": self._training.unflattened(self._kernel),
+            "learning_rate": self._rate,
+            "momentum": self._momentum,
+            **{name: given[name] for name in ("y_train", "trace_axes")},
+        }
 
     def __call__(
         self,
-        t: Any = None,
-        fx_train_or_state_0: Any = 0.0,
-        fx_test_0: Any = None,
-        k_test_train: Any = None,
+        t: object = None,
+        fx_train_or_state_0: object = 0.0,
+        fx_test_0: object = None,
+        k_test_train: object = None,
     ) -> Any:
         given = fx_train_or_state_0
         if isinstance(given, ODEState) and fx_test_0 is not None:
@@ -105,15 +120,17 @@ class _Flow:
         descent.check_request(state.fx_train, state.fx_test, k_test_train)
         kernels, forms = [self._kernel], [self._training.outputs]
         if state.fx_test is not None:
-            kernel = field(k_test_train, "ntk", "`k_test_train`")
-            cross, outputs = self._training.cross(kernel, "`k_test_train`")
+            kernel = field(k_test_train, "ntk", "k_test_train")
+            cross, outputs = self._training.cross(kernel, "k_test_train")
             kernels, forms = [*kernels, cross], [*forms, outputs]
-        found = self._integrated(t, state, precision.rounded(kernels), forms)
+        final = self._integrated(t, state, precision.all_rounded(kernels), forms)
         if isinstance(given, ODEState):
-            return found
-        return descent.requested(None if given is None else found.fx_train, found.fx_test)
+            return final
+        return descent.requested(None if given is None else final.fx_train, final.fx_test)
 
-    def _integrated(self, t: Any, state: ODEState, kernels: Any, forms: list[Outputs]) -> ODEState:
+    def _integrated(
+        self, t: object, state: ODEState, kernels: Any, forms: list[Outputs]
+    ) -> ODEState:
         plain = self._momentum is None
         speed = self._rate if plain else self._rate**0.5
         friction = None if plain else (self._momentum - 1) / speed
@@ -127,7 +144,7 @@ class _Flow:
             descent.initial(0.0 if (x := getattr(state, name)) is None else x, form, name)
             for name, form in names
         ]
-        start = [x.astype(float) for x in precision.rounded(start)]
+        start = [x.astype(float) for x in precision.all_rounded(start)]
         data = kernels, self._training.labels, friction
         ends = reports.is_traced(clock.times) or bool(np.isinf(clock.times).any())
         loss = jax.tree_util.Partial(self._loss)

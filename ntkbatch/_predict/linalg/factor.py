@@ -1,0 +1,156 @@
+"""A Cholesky factorization that knows when it cannot be trusted."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ntkbatch._core import compat
+from ntkbatch._core.types import AnyArray
+from ntkbatch._predict import precision, reports, ridge
+from ntkbatch._predict.precision import Double, Precise, plain
+from ntkbatch._predict.ridge import Ridge
+
+_JITTERS = 3
+_INVERSE_ITERATIONS = 2
+
+
+class Factor(NamedTuple):
+    """L Lᵀ = K + ridge + jitter diag(K), and the solution for the labels y."""
+
+    lower: Precise
+    """L, in the kernel's own precision: rounding it changes K no more than rounding K did."""
+    weights: Precise
+    jitter: Array
+    sound: Array
+    """Whether the least eigenvalue is clear of the kernel's rounding errors."""
+    doubt: Array
+    log_likelihood: Array
+
+    def gain(self, times: Array, b: Array) -> Array:
+        """As that of a `Spectrum`, for the one time that a factor serves: infinity."""
+        return solve(plain(self.lower), b)[None]
+
+    def report(self) -> None:
+        ridge.report_indefinite(~self.sound & jnp.isfinite(self.jitter))
+        ridge.report_jitter(jnp.where(self.sound, self.jitter, 0))
+        ridge.report_doubt(jnp.where(self.jitter == 0, self.doubt, 0))
+
+
+@jax.jit
+def solve(lower: Array, b: Array) -> Array:
+    """(L Lᵀ)⁻¹ b. LAPACK reads the transpose of a stored array without a copy."""
+    return jax.scipy.linalg.cho_solve((lower.T, False), b)
+
+
+@jax.jit
+def half_solve(lower: Array, b: Array) -> Array:
+    """L⁻¹ b."""
+    return jax.scipy.linalg.solve_triangular(lower.T, b, trans=1)
+
+
+def peak_bytes(side: int, itemsize: int, lean: bool) -> int:
+    """The kernel, its factor, and the matrices in which that is computed."""
+    widens = precision.can_widen() and (itemsize > 4 or not lean)
+    return side**2 * (
+        2 * itemsize + 16 if widens else itemsize + 2 * jnp.result_type(float).itemsize
+    )
+
+
+def factorize(
+    kernel: Precise, y: Precise, regularizer: Ridge, repair: bool, lean: bool
+) -> Factor | None:
+    """The `Factor` of a matrix. Unless `repair`, None if a more precise kernel would help.
+
+    If `lean`, a float32 kernel is factorized in float32, in half the memory.
+    """
+    reports.require_finite(kernel, "The training set's kernel", ridge.FINITE_KERNEL)
+    epsilon = precision.epsilon(kernel)
+    data = kernel, y, regularizer
+    settings = {"epsilon": epsilon, "widen": not lean or isinstance(kernel, Double)}
+    if compat.is_tracing():
+        least = _search(*jax.tree.map(lax.stop_gradient, data), **settings)
+        factor = _attempt(*data, least, **settings)
+    else:
+        for jitter in (jitters := _jitters(kernel.shape[0], epsilon)):
+            factor = _attempt(*data, np.float32(jitter), **settings)
+            if not repair and not (factor.sound and factor.doubt <= ridge.DOUBT_WORTH_FLOAT64):
+                return None
+            if factor.sound:
+                break
+            if jitter != jitters[-1]:
+                del factor  # Makes room for the next.
+    factor.report()
+    return factor
+
+
+def _jitters(side: int, epsilon: float) -> list[float]:
+    return [0, *(ridge.first_jitter(side, epsilon) * 30**power for power in range(_JITTERS))]
+
+
+def _factor(
+    kernel: Array, y: Array, regularizer: Ridge, jitter: Array, *, epsilon: float
+) -> Factor:
+    side, diagonal = len(kernel), jnp.diagonal(kernel)
+    # A blank example has no variance, and so no scale of its own.
+    fallback = jnp.where(diagonal.max() > 0, jnp.abs(diagonal).mean(), 1)
+    scale = jnp.where(diagonal > 0, diagonal, fallback)[:, None]
+    shift = regularizer.shift(diagonal)[:, None] + jitter * scale
+    matrix = kernel + jnp.where(jnp.eye(side, dtype=bool), shift, 0)
+    lower = lax.linalg.cholesky(matrix, symmetrize_input=False)
+    weights = jax.scipy.linalg.cho_solve((lower, True), y)
+    volume = 2 * jnp.log(jnp.diagonal(lower)).sum() + side * math.log(2 * math.pi)
+    log_likelihood = -((y * weights).sum() + y.shape[1] * volume) / 2
+    least = _least_eigenvalue(*lax.stop_gradient((lower, scale)))
+    size = jnp.mean(y**2)
+    spread = jnp.mean(jnp.sum(scale.mean() * scale * weights**2, 0)) / jnp.where(size > 0, size, 1)
+    return Factor(
+        Double(lower) if epsilon < 1e-10 else lower,
+        Double(weights),
+        jitter,
+        least > ridge.rounding_floor(side, epsilon),
+        epsilon * jnp.sqrt(lax.stop_gradient(spread)),
+        log_likelihood,
+    )
+
+
+_attempt = precision.precise(_factor)
+
+
+def _least_eigenvalue(lower: Array, scale: Array) -> Array:
+    """Of L Lᵀ with its examples in units of `scale`, from above, by inverse iteration."""
+    v: AnyArray = np.random.default_rng(0).standard_normal((len(lower), 4)).astype(lower.dtype)
+    root = jnp.sqrt(scale)
+    for _ in range(_INVERSE_ITERATIONS):
+        unit = v / jnp.linalg.norm(v, axis=0, keepdims=True)
+        v = root * jax.scipy.linalg.cho_solve((lower, True), root * unit)
+    return 1 / jnp.linalg.norm(v, axis=0).max()
+
+
+@precision.precise
+def _search(kernel: Array, y: Array, regularizer: Ridge, *, epsilon: float) -> Array:
+    """The least jitter that is enough. A loop of unknown length has no reverse derivative."""
+    jitters = jnp.array(_jitters(len(kernel), epsilon), float)
+
+    def fails(index: Array) -> Array:
+        sound = _factor(kernel, y, regularizer, jitters[index], epsilon=epsilon).sound
+        return ~sound & (index < _JITTERS)
+
+    index = lax.while_loop(fails, lambda index: index + 1, jnp.int32(0))
+    return jnp.where(jnp.isfinite(kernel).all(), jitters[index], jnp.nan)
+
+
+def leave_one_out_error(lower: Precise, weights: Precise) -> Array:
+    """The error at example i is wᵢ / (K⁻¹)ᵢᵢ. Computed in the precision of `lower`."""
+    if isinstance(lower, Double):
+        return precision.call(_left_out, lower, weights)
+    return _left_out(lower, precision.rounded(weights))
+
+
+@jax.jit
+def _left_out(lower: Array, weights: Array) -> Array:
+    inverse = half_solve(lower, jnp.eye(len(lower), dtype=lower.dtype))
+    return jnp.mean((weights / jnp.sum(inverse**2, 0)[:, None]) ** 2)

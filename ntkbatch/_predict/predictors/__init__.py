@@ -1,0 +1,1 @@
+"""The predictors of neural-tangents, which follow training over time."""

@@ -1,0 +1,92 @@
+"""What `fit` and `Posterior` ask of a solver."""
+
+import abc
+from typing import ClassVar, NamedTuple, NoReturn, Self
+
+from jax import Array
+
+from ntkbatch._core.node import Node
+from ntkbatch._core.types import AnyArray, Scalar
+from ntkbatch._predict.example_set import ExampleSet
+from ntkbatch._predict.precision import Precise
+from ntkbatch._predict.regression import Regression
+from ntkbatch._predict.solvers.budget import Budget
+from ntkbatch._predict.variances import Variances
+from ntkbatch._runtime.memory import MemoryBudgetError, format_bytes
+
+
+class Cost(NamedTuple):
+    least_limit: int
+    """The least `memory_limit` under which a solver runs."""
+    summary: str
+    """A clause, such as "Cholesky needs 3 MiB for 500 examples"."""
+    remedy: str
+    """What to do if that is too much, other than raising the limit."""
+
+    def require_within(self, budget: Budget) -> None:
+        if self.least_limit > budget.limit:
+            raise MemoryBudgetError(
+                f"{self.summary}, but {budget.limit_origin} allows {format_bytes(budget.limit)}. "
+                f"Raise `memory_limit`, or {self.remedy}.",
+                self.least_limit,
+                budget.limit,
+            )
+
+
+class Solver(Node, abc.ABC):
+    """The class is a method of solving, and an instance is what it made of one training set.
+
+    An instance is the arrays named in `_children`. Files and pickles keep them under those names.
+    """
+
+    name: ClassVar[str]
+    """What `fit` takes as `solver`."""
+    is_exact: ClassVar[bool] = True
+    """Whether it solves with the kernel itself. Only then may "auto" choose it."""
+
+    weights: Precise
+    """(K + ridge)⁻¹ y, with a column for each output."""
+    jitter: Scalar
+    residual: Array | None = None
+    passes: Array | None = None
+
+    def __init__(self, **arrays: object) -> None:
+        self._set(**{name: arrays[name] for name in self._children})
+
+    def arrays(self) -> dict[str, object]:
+        return {name: getattr(self, name) for name in self._children}
+
+    @classmethod
+    @abc.abstractmethod
+    def cost(cls, budget: Budget) -> Cost:
+        """The memory that it needs, from sizes alone."""
+
+    @classmethod
+    @abc.abstractmethod
+    def fit(cls, regression: Regression, y: Precise, budget: Budget, repair: bool) -> Self | None:
+        """Solves for the labels `y`, a matrix, under a limit that covers its `cost`.
+
+        If the kernel's precision is not enough: with `repair` it does what it can and warns, and
+        without it returns None, to be asked again in float64.
+        """
+
+    def mean(self, regression: Regression, test: ExampleSet) -> AnyArray:
+        """The predictions, with a column for each output."""
+        source, name = regression.source, regression.kernel
+        return source.run(lambda w: source.products((name,), test, w)[name], self.weights)
+
+    @abc.abstractmethod
+    def variances(self, regression: Regression, test: ExampleSet, budget: Budget) -> Variances:
+        """One for each example of `test`. `Regression.variances` supplies their kernels."""
+
+    def log_marginal_likelihood(self) -> Array:
+        self._refuse("The log marginal likelihood")
+
+    def leave_one_out_error(self) -> Array:
+        self._refuse("The leave-one-out error")
+
+    def _refuse(self, score: str) -> NoReturn:
+        raise ValueError(
+            f"{score} needs the direct solver, and this posterior is from {self.name!r}. Fit "
+            'with solver="cholesky", on a part of the examples if all of them don\'t fit.'
+        )
