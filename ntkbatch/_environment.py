@@ -19,6 +19,15 @@ def print_environment_info() -> None:
     """Prints versions, devices, free memory and the native library's state, for a bug report.
 
     It starts JAX's backend, and reports a failure to do so instead of raising it.
+
+    Returns:
+        None. The report goes to standard output, a line for each subject.
+
+    Example:
+        >>> nb.print_environment_info()  # doctest: +ELLIPSIS
+        ntkbatch ...
+        python ...
+        jax ...
     """
     x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
     variables = [f"{k}={v}" for k, v in sorted(os.environ.items()) if k.startswith(_VARIABLES)]
@@ -40,8 +49,8 @@ def _installed() -> dict[str, str]:
     """Versions by the packages' records, so that none of them is imported."""
     from importlib import metadata  # Slow to import.
 
-    found = {name: next(iter(metadata.distributions(name=name)), None) for name in _PACKAGES}
-    return {name: package.version for name, package in found.items() if package}
+    packages = {name: next(iter(metadata.distributions(name=name)), None) for name in _PACKAGES}
+    return {name: package.version for name, package in packages.items() if package}
 
 
 def _or_failure(describe: Callable[[], str]) -> str:

@@ -1,15 +1,15 @@
 """`export`: a function as a file, for sets of examples of any size."""
 
+import functools
 import importlib
 import inspect
 import os
 import pathlib
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 
-from ntkbatch._core import arrays, symbolic
+from ntkbatch._core import arrays, compat, symbolic
 from ntkbatch._core.kernel import Kernel
 from ntkbatch._core.spelling import suggestion
 from ntkbatch._export import files, saved_model
@@ -22,13 +22,13 @@ _NEEDS = {"jax": ("export", "flatbuffers"), "tensorflow": ("tensorflow", "tensor
 
 
 def export(
-    function: Callable[..., Any],
+    function: Callable[..., object],
     path: str | os.PathLike[str],
     /,
-    *examples: Any,
+    *examples: object,
     format: str = "jax",
     platforms: Sequence[str] | None = None,
-    **keywords: Any,
+    **keywords: object,
 ) -> "jax.export.Exported":
     """Writes `function(*examples, **keywords)` as a program for any numbers of examples.
 
@@ -42,11 +42,19 @@ def export(
             and dtypes are read, and the first axis is left open. If some shape is symbolic already,
             all are taken as given. None is passed on, and is no argument of the program.
         format: "jax", or "tensorflow" for a SavedModel.
-        platforms: Where it will run, such as `["cpu", "cuda"]`. By default, as here.
+        platforms: Where it will run, of "cpu", "cuda", "rocm" and "tpu". By default, as here.
+            "gpu" stands for this machine's kind of GPU, and for both kinds if it has none.
         **keywords: Other arguments, such as `get`. The program holds them as constants.
 
     Returns:
-        The program that was written.
+        The program that was written, a `jax.export.Exported`. Its `call` runs it.
+
+    Example:
+        >>> kernel_fn = stax.serial(stax.Dense(8), stax.Relu(), stax.Dense(1)).kernel_fn
+        >>> x = np.ones((2, 3))
+        >>> program = nb.export(kernel_fn, "ntk.jax", x, x, get="ntk")
+        >>> program.call(jnp.ones((5, 3)), jnp.ones((7, 3))).shape
+        (5, 7)
     """
     if not callable(function):
         raise TypeError(
@@ -60,14 +68,17 @@ def export(
         raise TypeError("`export` needs examples, for their shapes: `export(f, path, x1, x2)`.")
     every_name = _names(function, len(examples))
     names = [every_name[i] for i, _ in given]
-    specs = _specs([x for _, x in given], names)
+    specs = _specs([x for _, x in given], names, _takes_one_input(function))
 
-    def program(*sets: Any) -> Any:
+    def program(*sets: object) -> object:
         rest = iter(sets)
         return _plain(function(*(x if x is None else next(rest) for x in examples), **keywords))
 
     program.__name__ = FORMAT
-    platforms = [platforms] if isinstance(platforms, str) else platforms
+    if platforms is not None:
+        platforms = compat.export_platforms(
+            [platforms] if isinstance(platforms, str) else platforms
+        )
     exported = jax.export.export(jax.jit(program), platforms=platforms)(*specs)
     with files.replacing(target) as draft:
         if format == "tensorflow":
@@ -91,7 +102,7 @@ def _require_writer(format: str) -> None:
         ) from error
 
 
-def _names(function: Callable[..., Any], count: int) -> list[str]:
+def _names(function: Callable[..., object], count: int) -> list[str]:
     """The function's own names for its first arguments, or else x1, x2 and so on."""
     try:
         parameters = list(inspect.signature(function).parameters.values())[:count]
@@ -103,7 +114,15 @@ def _names(function: Callable[..., Any], count: int) -> list[str]:
     return [name.removesuffix("_or_kernel") for name in own]
 
 
-def _specs(sets: list[Any], names: list[str]) -> list[Any]:
+def _takes_one_input(function: Callable[..., object]) -> bool:
+    """Whether it is known to, under any `batch`, `jit` and `partial`."""
+    inner = inspect.unwrap(function)
+    if isinstance(inner, functools.partial):
+        return _takes_one_input(inner.func)
+    return getattr(getattr(inner, "__self__", inner), "_takes_one_input", False) is True
+
+
+def _specs(sets: list[object], names: list[str], one_input: bool) -> list[object]:
     """The type of each set. Its arrays share one symbol for their first axis."""
     for x, name in zip(sets, names, strict=True):
         if isinstance(x, str) or (isinstance(x, tuple | list) and x and isinstance(x[0], str)):
@@ -111,11 +130,11 @@ def _specs(sets: list[Any], names: list[str]) -> list[Any]:
                 f"`export` takes only examples by position, but is given {x!r}. Pass it by "
                 f"keyword: `{name}={x!r}`."
             )
-    sets = list(map(arrays.as_examples, sets, names))
+    sets = [arrays.as_examples(x, name, one_input) for x, name in zip(sets, names, strict=True)]
     is_open = any(symbolic.any_in(x.shape) for x in jax.tree.leaves(sets))
     symbols = jax.export.symbolic_shape(", ".join(f"n{i + 1}" for i in range(len(sets))))
 
-    def spec(x: Any, symbol: Any) -> Any:
+    def spec(x: jax.ShapeDtypeStruct, symbol: object) -> jax.ShapeDtypeStruct:
         shape = x.shape if is_open else (symbol, *x.shape[1:])
         return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(x.dtype.newbyteorder("=")))
 
@@ -132,7 +151,7 @@ def _specs(sets: list[Any], names: list[str]) -> list[Any]:
     ]
 
 
-def _plain(result: Any) -> Any:
+def _plain(result: object) -> object:
     """`result` in containers that any process knows."""
     if isinstance(result, Kernel):
         return {name: x for name, x in result.asdict().items() if isinstance(x, jax.Array)}

@@ -5,10 +5,9 @@ import os
 import pathlib
 import tempfile
 from collections.abc import Iterator
-from typing import Any
 
 
-def checked(path: Any, marker: str | None) -> pathlib.Path:
+def checked(path: object, marker: str | None) -> pathlib.Path:
     """A path for a file or, given the `marker` file by which one is known, for a directory."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(

@@ -5,7 +5,6 @@ import inspect
 import os
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 
@@ -16,7 +15,7 @@ MARKER = "saved_model.pb"
 
 def write(
     exported: "jax.export.Exported",
-    specs: Sequence[Any],
+    specs: Sequence[object],
     names: Sequence[str],
     path: os.PathLike[str],
 ) -> None:
@@ -24,7 +23,7 @@ def write(
     tf = importlib.import_module("tensorflow")
     jax2tf = importlib.import_module("jax.experimental.jax2tf")
 
-    def tensor(name: str, keys: Any, spec: Any) -> Any:
+    def tensor(name: str, keys: jax.tree_util.KeyPath, spec: jax.ShapeDtypeStruct) -> object:
         shape = [None if symbolic.any_in([n]) else n for n in spec.shape]
         parts = re.findall(r"\w+", jax.tree_util.keystr(keys))
         return tf.TensorSpec(shape, spec.dtype, "_".join([name, *parts]))
@@ -40,7 +39,7 @@ def write(
         with_gradient=False,
     )
 
-    def call(*sets: Any) -> Any:
+    def call(*sets: object) -> object:
         return converted(*sets)
 
     parameters = [inspect.Parameter(n, inspect.Parameter.POSITIONAL_OR_KEYWORD) for n in names]

@@ -139,7 +139,8 @@ class ExportedPrograms(Programs):
         ]
         # If this fails, so will the export itself, unless its caller allowed what this does not.
         with contextlib.suppress(Exception), compat.outside_transforms():
-            exported = jax.export.export(jax.jit(run), platforms=[self.device.platform])(*specs)
+            platforms = compat.export_platforms([self.device.platform])
+            exported = jax.export.export(jax.jit(run), platforms=platforms)(*specs)
             return jax.jit(exported.call).lower(*specs).compile()
         return None
 

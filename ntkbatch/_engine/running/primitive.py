@@ -52,7 +52,7 @@ def bind(job: Job, operands: Sequence[Operand]) -> list[AnyArray]:
     shardings = [
         mesh.moved_to(explicit, sharded.sharding(p) if sharded else None) for p in job.outputs
     ]
-    return jax.sharding.auto_axes(bound, out_sharding=shardings)(*values)
+    return compat.auto_axes(bound, shardings)(*values)
 
 
 def _run(anchor: jax.Array, *operands: Operand, job: Job, **_: object) -> list[AnyArray]:
