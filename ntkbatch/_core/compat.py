@@ -171,12 +171,12 @@ def auto_axes(
 def in_like_shard_map(function: Callable[..., _Tree]) -> Callable[..., _Tree] | None:
     """`function` inside a `shard_map` like the caller's, to be run once outside of that.
 
-    Returns None if this process has too few devices to make one.
+    Returns None if there are too few devices to make one, or JAX cannot leave the caller's.
     """
     outer = jax.sharding.get_abstract_mesh()
     device = getattr(outer, "abstract_device", None)
     local = jax.local_devices(backend=getattr(device, "platform", None))
-    if outer.size > len(local):
+    if outer.size > len(local) or not hasattr(jax.sharding, "use_abstract_mesh"):
         return None
     devices = np.reshape(local[: outer.size], outer.axis_sizes)
     mesh, axes = Mesh(devices, outer.axis_names), frozenset(outer.manual_axes)
@@ -219,7 +219,7 @@ def is_tracing() -> bool:
         return bool(current != state())
 
 
-def tracing_context() -> tuple[Hashable, ...]:
+def tracing_context() -> Hashable:
     """The settings under which one function traces to different programs."""
     config: Any = jax.config
     return config.jax_enable_x64, config.jax_default_matmul_precision, is_per_device()

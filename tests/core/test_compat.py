@@ -20,6 +20,7 @@ from ntkbatch._core import compat
 X, Z = examples(4, 3), examples(6, 3, seed=1)
 KERNEL_FN = mlp().kernel_fn
 SET_MESH = getattr(jax, "set_mesh", None) or getattr(jax.sharding, "use_mesh", None)
+AXIS_TYPES = ["Auto", "Explicit"] if jax.__version_info__ >= (0, 6) else ["Auto"]
 SPLIT = PartitionSpec("data")
 
 
@@ -85,7 +86,7 @@ def test_inside_a_map_over_devices(outer):
 
 
 @pytest.mark.skipif(SET_MESH is None, reason="This JAX has no ambient mesh.")
-@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.parametrize("kind", AXIS_TYPES)
 def test_under_an_ambient_mesh(kind):
     mesh, batched = two_devices(kind), nb.batch(KERNEL_FN, 2)
     with SET_MESH(mesh):

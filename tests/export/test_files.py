@@ -1,5 +1,6 @@
 """`nb.export`, and its files in a process that has plain JAX."""
 
+import functools
 import os
 import pathlib
 import subprocess
@@ -7,8 +8,10 @@ import sys
 
 import jax
 import jax.export
+import jax.extend.backend
 import numpy as np
 import pytest
+import scipy.sparse
 from support.agreement import assert_close
 from support.kernels import examples, mlp, mlp_ntk
 
@@ -76,6 +79,31 @@ def test_trees_given_shapes_and_other_platforms(tmp_path):
     assert [aval.shape[0] for aval in load(tmp_path / "k").in_avals] == [7, 3]
 
 
+@pytest.mark.parametrize(
+    ("backends", "expected"), [(["cpu"], ("cuda", "rocm")), (["cpu", "rocm"], ("rocm",))]
+)
+def test_gpu_stands_for_the_platforms_that_jax_export_knows(
+    tmp_path, monkeypatch, backends, expected
+):
+    monkeypatch.setattr(jax.extend.backend, "backends", lambda: dict.fromkeys(backends))
+    assert nb.export(dot, tmp_path / "k", X, Y, platforms="gpu").platforms == expected
+
+
+FORMS = {
+    "rows": list,
+    "nested lists": np.ndarray.tolist,
+    "big-endian": lambda x: x.astype(">f4"),
+    "sparse": scipy.sparse.csr_array,
+}
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_examples_come_in_any_form(tmp_path, form):
+    function = functools.partial(nb.batch(mlp().kernel_fn, 4), get="ntk")
+    program = nb.export(function, tmp_path / "k", form(X), form(Y))
+    assert [(aval.shape[1:], aval.dtype) for aval in program.in_avals] == [((3,), X.dtype)] * 2
+
+
 def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
     def full_disk(descriptor):
         raise OSError("No space left on device")
@@ -87,24 +115,46 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"k": "old"}
 
 
-@pytest.mark.parametrize(
-    ("arguments", "keywords", "error", "message"),
-    [
-        ((mlp(), "k", X), {}, TypeError, "needs a function"),
-        ((dot, X, Y), {}, TypeError, "before the examples"),
-        ((dot, "k"), {}, TypeError, "needs examples"),
-        ((dot, "missing/k", X, Y), {}, FileNotFoundError, "Make it first"),
-        ((dot, ".", X, Y), {}, FileExistsError, "not a file"),
-        ((dot, "k", X, Y), {"format": "tf"}, ValueError, "tensorflow"),
-        ((mlp().kernel_fn, "k", X, Y, "ntk"), {}, TypeError, "`get='ntk'`"),
-        ((dot, "k", (X, Y), Y), {}, ValueError, "count the same examples"),
-    ],
-)
-def test_mistakes_are_explained(arguments, keywords, error, message, tmp_path, monkeypatch):
+def exporting(*arguments, **keywords):
+    return functools.partial(nb.export, *arguments, **keywords)
+
+
+def in_a_new_directory():
+    os.mkdir("missing")
+    return nb.export(dot, "missing/k", X, Y)
+
+
+def weighted(x1, x2, weights):
+    return dot(x1, x2) * weights.sum()
+
+
+PLAIN = exporting(dot, "k", X, Y)
+BY_NAME = exporting(mlp().kernel_fn, "k", X, Y, get="ntk")
+# Each mistake, its error, and the remedy that the message advises.
+MISTAKES = [
+    (exporting(mlp(), "k", X), TypeError, "Pass a `kernel_fn`", BY_NAME),
+    (exporting(dot, X, Y), TypeError, "before the examples", PLAIN),
+    (exporting(dot, "k"), TypeError, "needs examples", PLAIN),
+    (exporting(dot, "missing/k", X, Y), FileNotFoundError, "Make it first", in_a_new_directory),
+    (exporting(dot, ".", X, Y), FileExistsError, "Choose another path", PLAIN),
+    (exporting(dot, "k", X, Y, format="jx"), ValueError, "jax", PLAIN),
+    (exporting(mlp().kernel_fn, "k", X, Y, "ntk"), TypeError, "`get='ntk'`", BY_NAME),
+    (
+        exporting(weighted, "k", (X, Y), Y),
+        ValueError,
+        "by keyword, as a constant",
+        exporting(weighted, "k", X, Y, weights=Y),
+    ),
+]
+
+
+@pytest.mark.parametrize(("mistake", "error", "message", "remedy"), MISTAKES)
+def test_mistakes_are_explained(mistake, error, message, remedy, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(error, match=message):
-        nb.export(*arguments, **keywords)
+        mistake()
     assert not os.listdir()
+    assert remedy().call(Y, X).shape == (5, 7)
 
 
 @pytest.mark.parametrize(

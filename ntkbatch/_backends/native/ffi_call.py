@@ -60,7 +60,7 @@ def _unsharded(aval: ShapedArray) -> dict[str, jax.sharding.Sharding]:
     sharding = getattr(aval, "sharding", None)
     if sharding is None:
         return {}
-    return {"sharding": sharding.update(spec=jax.sharding.PartitionSpec(None, None, None))}
+    return {"sharding": type(sharding)(sharding.mesh, jax.sharding.PartitionSpec(None, None, None))}
 
 
 def _through_ffi(*operands: Array, schedule: Schedule, request: Request) -> list[Array]:

@@ -39,7 +39,7 @@ def requested_mesh(options: Options, home: Device) -> Mesh | None:
     return mesh_of(devices[: options.device_count])
 
 
-def moved_to(mesh: Mesh, sharding: Sharding | None) -> NamedSharding:
+def moved_to(mesh: Mesh | jax.sharding.AbstractMesh, sharding: Sharding | None) -> NamedSharding:
     """`sharding` on the user's own mesh if that has the same axes, or else replicated."""
     if isinstance(sharding, NamedSharding) and sharding.mesh.shape == mesh.shape:
         return NamedSharding(mesh, sharding.spec)
