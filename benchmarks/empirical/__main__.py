@@ -1,5 +1,7 @@
 """The empirical NTK against neural-tangents and `torch.func`, in one run, with values compared.
 
+Times are medians, and both sides of a ratio compute the same entries.
+
 python benchmarks/empirical --nt PYTHON --torch PYTHON [mlp] [resnet] [embedding]
 """
 
@@ -22,42 +24,40 @@ WORKLOADS = "mlp", "resnet", "embedding"
 TOLERANCE = 1e-3
 
 
-def ours(work):
-    """Seconds and values, with no flag but `trace_axes=()`."""
+def report(work):
+    """Times the whole kernel, with no flag but `trace_axes=()`. Returns its function."""
     ntk_fn = nb.empirical_ntk_fn(functools.partial(work.network, networks.JaxOps()), ())
     arguments = jax.device_put((work.x1, work.x2, work.params))
-
-    def measure(label, function):
+    batched = nb.batch(ntk_fn)
+    for label, function in ((f"ntkbatch, jax {jax.__version__}", ntk_fn), ("batched", batched)):
         start = time.perf_counter()
         function(*arguments).block_until_ready()
         first = time.perf_counter() - start
-        seconds, values = networks.timed(lambda: function(*arguments))
+        seconds, _ = networks.timed(functools.partial(function, *arguments))
         print(f"  {label}: {seconds:.3g} s (first call {first:.2g} s)")
-        return seconds, values
-
-    result, batched = measure(f"ntkbatch, jax {jax.__version__}", ntk_fn), nb.batch(ntk_fn)
-    measure("under nb.batch", batched)
     plan = batched.plan(*arguments)
     print(f"    tiles of {plan.tile}, with {plan.scratch_bytes / 2**20:.3g} MiB of scratch")
-    return result
+    return ntk_fn
 
 
-def compare(python, script, name, seconds, values):
+def compare(python, script, name, work, ntk_fn):
+    """Each of a peer's methods against ntkbatch on the same examples, however few it can take."""
     with tempfile.TemporaryDirectory() as folder:
         path = pathlib.Path(folder) / "peer.npz"
         subprocess.run([python, HERE / script, name, path], check=True)
         peer = dict(np.load(path))
-    rows, columns = peer["values"].shape[:2]
-    difference = np.abs(values[:rows, :columns] - peer["values"]).max() / np.abs(values).max()
-    print(f"  {peer['versions']}: values differ by {difference:.1g} of the largest")
-    for method, pair, tile in zip(
-        peer["methods"], peer["pair_seconds"], peer["tiles"], strict=True
-    ):
-        whole = pair * np.prod(values.shape[:2])
-        part = "" if tuple(tile) == values.shape[:2] else f", from a tile of {tile[0]} x {tile[1]}"
-        print(f"    {method}: {whole:.3g} s, {whole / seconds:.3g}x ours{part}")
-    if not difference < TOLERANCE:
-        raise SystemExit(f"The kernels of {name} disagree.")
+    print(f"  {peer['versions']}")
+    for method, peer_seconds in zip(peer["methods"], peer["seconds"], strict=True):
+        rows, columns = peer[method].shape[:2]
+        arguments = jax.device_put((work.x1[:rows], work.x2[:columns], work.params))
+        seconds, values = networks.timed(functools.partial(ntk_fn, *arguments))
+        difference = np.abs(values - peer[method]).max() / np.abs(values).max()
+        print(
+            f"    {method} on {rows} x {columns}: {peer_seconds:.3g} s against {seconds:.3g} s, "
+            f"{peer_seconds / seconds:.3g}x; values differ by {difference:.1g} of the largest"
+        )
+        if not difference < TOLERANCE:
+            raise SystemExit(f"The kernels of {name} disagree.")
 
 
 if __name__ == "__main__":
@@ -71,7 +71,8 @@ if __name__ == "__main__":
     peers = [(python, "nt_peer.py") for python in options.nt] + [(options.torch, "torch_peer.py")]
     for name in options.workloads or WORKLOADS:
         print(name)
-        result = ours(networks.workload(name))
+        work = networks.workload(name)
+        ntk_fn = report(work)
         for python, script in peers:
             if python and name != "embedding":  # Its Jacobian would take 61 GiB.
-                compare(python, script, name, *result)
+                compare(python, script, name, work, ntk_fn)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-# A program is timed again until this many seconds are spent.
-PATIENCE = 2.0
+# A program is timed at least this often, and again until this many seconds are spent.
+REPEATS, PATIENCE = 3, 2.0
 
 
 def mlp(ops, params, x):
@@ -91,24 +91,18 @@ class JaxOps:
 
 
 def timed(run):
-    """The least time that `run` takes, and what it returns."""
+    """The median time that `run` takes after its first call, and what it returns."""
+    np.asarray(run())
     times = []
-    while sum(times) < PATIENCE:
+    while len(times) < REPEATS or sum(times) < PATIENCE:
         start = time.perf_counter()
         values = np.asarray(run())
         times.append(time.perf_counter() - start)
-    return min(times), values
+    return float(np.median(times)), values
 
 
-def save_fastest(path, trials, versions):
+def save(path, trials, versions):
     """`trials` maps a method's name to its seconds for one tile, and that tile of the kernel."""
-    pair = {name: seconds / np.prod(k.shape[:2]) for name, (seconds, k) in trials.items()}
-    best = min(pair, key=pair.get)
-    np.savez(
-        path,
-        methods=list(pair),
-        pair_seconds=list(pair.values()),
-        tiles=[values.shape[:2] for _, values in trials.values()],
-        values=trials[best][1],
-        versions=versions,
-    )
+    seconds, tiles = zip(*trials.values(), strict=True)
+    kernels = dict(zip(trials, tiles, strict=True))
+    np.savez(path, methods=list(trials), seconds=seconds, versions=versions, **kernels)

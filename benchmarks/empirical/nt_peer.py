@@ -47,4 +47,4 @@ if __name__ == "__main__":
             trials[method] = measure(work, method, tile)
         except AttributeError as error:  # It uses internals that later versions of JAX moved.
             print(f"  neural-tangents cannot run {method} on jax {jax.__version__}: {error}")
-    networks.save_fastest(path, trials, f"neural-tangents {nt.__version__}, jax {jax.__version__}")
+    networks.save(path, trials, f"neural-tangents {nt.__version__}, jax {jax.__version__}")

@@ -59,7 +59,6 @@ def measure(work, method, tile):
     compute = by_jacobians if method == "JACOBIAN_CONTRACTION" else by_products
     params = tensors(work.params, (3, 2, 0, 1))
     x1, x2 = tensors([work.x1[: tile[0]], work.x2[: tile[1]]], (0, 3, 1, 2))
-    compute(f, params, x1[:1], x2[:1])  # The first call loads and sets up libraries.
     return networks.timed(lambda: compute(f, params, x1, x2))
 
 
@@ -67,4 +66,4 @@ if __name__ == "__main__":
     name, path = sys.argv[1:]
     work = networks.workload(name)
     trials = {method: measure(work, method, tile) for method, tile in TILES[name].items()}
-    networks.save_fastest(path, trials, f"torch {torch.__version__}")
+    networks.save(path, trials, f"torch {torch.__version__}")

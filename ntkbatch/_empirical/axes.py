@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-Shape = tuple[int, ...]
+from ntkbatch._core.types import Shape
 
 
 def checked(name: str, axes: Any) -> tuple[int, ...]:
@@ -91,7 +91,7 @@ class Axes:
         order = (*self.diagonal, *self.free, *self.traced, *self._examples)
         return output.transpose(order).reshape(self.sizes(side))
 
-    def basis(self, side: int, picks: tuple[Array, ...], dtype: Any) -> Array:
+    def basis(self, side: int, picks: tuple[Array, ...], dtype: np.dtype) -> Array:
         """Unit cotangents for the picked diagonal, free and traced entries, for one example each.
 
         They lie along a leading axis, and have length 1 along the examples. A pick that is out of

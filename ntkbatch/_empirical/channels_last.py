@@ -4,61 +4,52 @@ XLA brings them into that order by itself, but not inside a loop or a branch, wh
 would then be tens of times slower.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Literal
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from ntkbatch._core import compat
-from ntkbatch._jaxpr import links
+from ntkbatch._jaxpr import equations
 
+Result = TypeVar("Result")
 _CONVOLUTION = "conv_general_dilated"
 
 
-def convolves(jaxpr: Any) -> bool:
+def convolves(jaxpr: Jaxpr) -> bool:
     return any(map(_convolves, jaxpr.eqns))
 
 
-def _convolves(eqn: Any) -> bool:
+def _convolves(eqn: JaxprEqn) -> bool:
     name = eqn.primitive.name
     return name == _CONVOLUTION or (
-        name in links.CALLS and convolves(links.inner_jaxpr(eqn.params)[0])
+        name in equations.CALLS and convolves(equations.inner_jaxpr(eqn.params)[0])
     )
 
 
-def rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
+def rewritten(function: Callable[..., Result]) -> Callable[..., Result]:
     """`function`, with its convolutions of (N, *spatial, C) by filters (*spatial, I, O)."""
 
-    def evaluate(*args: Any) -> Any:
+    def evaluate(*args: Array) -> Result:
         closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-        results = _evaluate(closed.jaxpr, closed.consts, jax.tree.leaves(args))
+        results = equations.interpret(closed.jaxpr, closed.consts, jax.tree.leaves(args), _apply)
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return evaluate
 
 
-def _evaluate(jaxpr: Any, consts: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
-    known = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *operands), strict=True))
-
-    def read(atoms: Sequence[Any]) -> list[Any]:
-        return [atom.val if isinstance(atom, Literal) else known[atom] for atom in atoms]
-
-    for eqn in jaxpr.eqns:
-        values = read(eqn.invars)
-        if eqn.primitive.name == _CONVOLUTION:
-            results = [_convolve(eqn, *values)]
-        elif _convolves(eqn):
-            results = _evaluate(*links.inner_jaxpr(eqn.params), values)
-        else:
-            results = compat.bind(eqn.primitive, values, eqn.params)
-        known.update(zip(eqn.outvars, results, strict=True))
-    return read(jaxpr.outvars)
+def _apply(eqn: JaxprEqn, operands: list[Array]) -> list[Array]:
+    if eqn.primitive.name == _CONVOLUTION:
+        return [_convolve(eqn, *operands)]
+    if _convolves(eqn):
+        return equations.interpret(*equations.inner_jaxpr(eqn.params), operands, _apply)
+    return compat.bind(eqn.primitive, operands, eqn.params)
 
 
-def _convolve(eqn: Any, x: Array, filters: Array) -> Array:
+def _convolve(eqn: JaxprEqn, x: Array, filters: Array) -> Array:
     into, own, out = eqn.params["dimension_numbers"]
     rank = len(into) - 2
     last = (0, rank + 1, *range(1, rank + 1))

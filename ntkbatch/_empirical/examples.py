@@ -4,13 +4,16 @@ import dataclasses
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import ClosedJaxpr, Jaxpr
 from jax.interpreters import partial_eval
 
 from ntkbatch._core import symbolic
+from ntkbatch._core.types import Shape, TreeDef
 from ntkbatch._empirical import channels_last, mixed, sets
 from ntkbatch._empirical.finite_network import Network
 from ntkbatch._empirical.mixed import Mixed
@@ -18,11 +21,12 @@ from ntkbatch._engine.jobs import transfer
 from ntkbatch._jaxpr import independence
 from ntkbatch._jaxpr.independence import Coupled, Fact, Random, Rigid, Unproven
 
+Result = TypeVar("Result")
 AxisList = tuple[int | None, ...]
 _NOMINAL_SIZE = 32
 
 
-def nominal(size: Any) -> int:
+def nominal(size: int) -> int:
     """A size to plan with, where the true one may be symbolic."""
     return _NOMINAL_SIZE if symbolic.any_in([size]) else size
 
@@ -35,7 +39,7 @@ class Study(NamedTuple):
     outputs: AxisList
     types: tuple[jax.ShapeDtypeStruct, ...]
     """Of the outputs, on the set that was studied."""
-    treedef: Any
+    treedef: TreeDef
     independent: bool = False
     """Whether the outputs are those of single examples, set side by side."""
     proven: bool = False
@@ -45,7 +49,7 @@ class Study(NamedTuple):
     convolves: bool = False
 
     @property
-    def shapes(self) -> list[tuple[int, ...]]:
+    def shapes(self) -> list[Shape]:
         return [output.shape for output in self.types]
 
 
@@ -62,31 +66,31 @@ class Examples:
     def count(self) -> int:
         return count_of(self.data, self.study.inputs)
 
-    def outputs(self, weights: Sequence[Any]) -> list[Any]:
+    def outputs(self, weights: Sequence[Array]) -> list[Array]:
         leaves = jax.tree.leaves(sets.outputs(self.network, weights, self.data, self.rows))
         # The reshape undoes a `squeeze` that took the axis of a single example with it.
         return [y.reshape(shape) for y, shape in zip(leaves, self.shapes, strict=True)]
 
     @property
-    def shapes(self) -> Sequence[tuple[int, ...]]:
+    def shapes(self) -> Sequence[Shape]:
         study = self.study
         if study.independent:
             pairs = zip(study.shapes, study.outputs, strict=True)
             return [_with_size(shape, axis, self.count) for shape, axis in pairs]
         return study.shapes
 
-    def one(self, values: Sequence[Any]) -> "Examples":
+    def one(self, values: Sequence[Array]) -> "Examples":
         """A set of one example, from arrays that have lost their axis of examples to `vmap`."""
         pairs = zip(values, self.study.inputs, strict=True)
         data = [x if axis is None else jnp.expand_dims(x, axis) for x, axis in pairs]
         return dataclasses.replace(self, data=self.data.holding(data))
 
-    def each(self, function: Callable[["Examples"], Any]) -> Any:
+    def each(self, function: Callable[["Examples"], Result]) -> Result:
         """`function` of each example alone, stacked along a leading axis."""
         return jax.vmap(lambda *xs: function(self.one(xs)), self.study.inputs)(*self.data.arrays)
 
 
-def _with_size(shape: Sequence[int], axis: int | None, size: int) -> tuple[int, ...]:
+def _with_size(shape: Sequence[int], axis: int | None, size: int) -> Shape:
     return tuple(size if index == axis else own for index, own in enumerate(shape))
 
 
@@ -100,15 +104,15 @@ def count_of(data: Mixed, axes: AxisList) -> int:
 
 def resized(data: Mixed, axes: AxisList, count: int) -> Mixed:
     """The types of a set like `data`, with `count` examples."""
-    ports = zip(map(transfer.describe, data.arrays), axes, strict=True)
+    specs = zip(map(transfer.describe, data.arrays), axes, strict=True)
     return data.holding(
-        [dataclasses.replace(p, shape=_with_size(p.shape, axis, count)).spec() for p, axis in ports]
+        [dataclasses.replace(p, shape=_with_size(p.shape, axis, count)).spec() for p, axis in specs]
     )
 
 
-def study(network: Network, data: Mixed, rows: frozenset[str], vmap_axes: Any) -> Study:
-    def trace(data: Mixed) -> tuple[Any, Any]:
-        def run(data: Mixed, network: Network) -> Any:
+def study(network: Network, data: Mixed, rows: frozenset[str], vmap_axes: object) -> Study:
+    def trace(data: Mixed) -> tuple[ClosedJaxpr, object]:
+        def run(data: Mixed, network: Network) -> object:
             return sets.outputs(network, network.weights, data, rows)
 
         return jax.make_jaxpr(run, return_shape=True)(data, network)
@@ -117,7 +121,7 @@ def study(network: Network, data: Mixed, rows: frozenset[str], vmap_axes: Any) -
     leaves, treedef = jax.tree.flatten(tree)
     _require_real(leaves)
     inputs, outputs = _declared(vmap_axes, data, rows, tree)
-    found = Study(
+    assumed = Study(
         inputs, outputs, tuple(leaves), treedef, convolves=channels_last.convolves(closed.jaxpr)
     )
     counts = _counts(data, inputs)
@@ -125,14 +129,14 @@ def study(network: Network, data: Mixed, rows: frozenset[str], vmap_axes: Any) -
     if vmap_axes is not None and not agree:
         raise ValueError(f"`vmap_axes` must name axes of one length, but they have {counts}.")
     if _reads_key(closed.jaxpr, data):
-        found = found._replace(
+        assumed = assumed._replace(
             obstacle="its outputs depend on `rng`, as under Dropout, and a tile would draw other "
             "random numbers than the whole does"
         )
     try:
         if not agree:
             raise Unproven
-        proven = _prove(trace, closed, data, found)
+        proven = _prove(trace, closed, data, assumed)
     except Unproven as error:
         if isinstance(error, Coupled) and vmap_axes is not None:
             raise ValueError(
@@ -140,22 +144,22 @@ def study(network: Network, data: Mixed, rows: frozenset[str], vmap_axes: Any) -
                 "Pass vmap_axes=None, or use the network in inference mode."
             ) from None
         if isinstance(error, Coupled | Random):
-            return found._replace(obstacle=found.obstacle or str(error))
+            return assumed._replace(obstacle=assumed.obstacle or str(error))
         if vmap_axes is None or isinstance(error, Rigid):
-            return found
+            return assumed
     else:
         if vmap_axes is None or proven == outputs:
-            return found._replace(outputs=proven, independent=True, proven=True)
+            return assumed._replace(outputs=proven, independent=True, proven=True)
         raise ValueError(
             f"`vmap_axes` puts the examples of the outputs on axes {outputs}, but they are on "
             f"{proven}. Mend it, or pass vmap_axes=None."
         )
-    for shape, axis in zip(found.shapes, outputs, strict=True):
+    for shape, axis in zip(assumed.shapes, outputs, strict=True):
         if axis is not None and shape[axis] != counts[0]:
             raise ValueError(
                 f"`vmap_axes` puts {counts[0]} examples on axis {axis} of an output of {shape}."
             )
-    return found._replace(independent=not found.obstacle)
+    return assumed._replace(independent=not assumed.obstacle)
 
 
 def by_running(network: Network, data: Mixed, rows: frozenset[str]) -> Study:
@@ -166,7 +170,7 @@ def by_running(network: Network, data: Mixed, rows: frozenset[str]) -> Study:
     return Study((None,) * len(data.arrays), (None,) * len(leaves), types, treedef)
 
 
-def _require_real(outputs: Sequence[Any]) -> None:
+def _require_real(outputs: Sequence[Array]) -> None:
     for output in outputs:
         if not jnp.issubdtype(output.dtype, jnp.floating):
             raise TypeError(
@@ -176,17 +180,17 @@ def _require_real(outputs: Sequence[Any]) -> None:
 
 
 def _declared(
-    vmap_axes: Any, data: Mixed, rows: frozenset[str], outputs: Any
+    vmap_axes: Any, data: Mixed, rows: frozenset[str], outputs: object
 ) -> tuple[AxisList, AxisList]:
     """The axes of examples that `vmap_axes` names, or else the leading ones."""
     x, keywords = data.tree()
-    named: Any = dict.fromkeys(rows, 0)
+    named: dict[str, object] = dict.fromkeys(rows, 0)
     if type(vmap_axes) is tuple and len(vmap_axes) == 3 and isinstance(vmap_axes[2], dict | None):
         into, out, named = vmap_axes[0], vmap_axes[1], named | (vmap_axes[2] or {})
     else:
         into = out = 0 if vmap_axes is None else vmap_axes
 
-    def axis_of(array: Any, axis: Any) -> int | None:
+    def axis_of(array: Array, axis: int | None) -> int | None:
         rank = len(array.shape)
         if axis is None or (vmap_axes is None and not rank):
             return None
@@ -205,7 +209,7 @@ def _declared(
         ) from None
 
 
-def _reads_key(jaxpr: Any, data: Mixed) -> bool:
+def _reads_key(jaxpr: Jaxpr, data: Mixed) -> bool:
     x, keywords = data.tree()
     keys = data.of_arrays(mixed.spread((False, {n: n == "rng" for n in keywords}), (x, keywords)))
     if not any(keys):
@@ -214,19 +218,24 @@ def _reads_key(jaxpr: Any, data: Mixed) -> bool:
     return any(map(operator.and_, keys, used))
 
 
-def _prove(trace: Callable[[Mixed], Any], closed: Any, data: Mixed, found: Study) -> AxisList:
+def _prove(
+    trace: Callable[[Mixed], tuple[ClosedJaxpr, object]],
+    closed: ClosedJaxpr,
+    data: Mixed,
+    assumed: Study,
+) -> AxisList:
     """The outputs' axes of examples. Raises `Unproven`."""
-    inputs = found.inputs
+    inputs = assumed.inputs
     real = count_of(data, inputs)
     count = max(nominal(real), 2)
 
-    def at(size: int) -> Any:
+    def at(size: int) -> ClosedJaxpr:
         try:
             return closed if size == real else trace(resized(data, inputs, size))[0]
         except Exception:
             raise Rigid("it fails on another number of examples") from None
 
-    def live(closed: Any) -> Any:
+    def live(closed: ClosedJaxpr) -> Jaxpr:
         wanted = [True] * len(closed.out_avals)
         return partial_eval.dce_jaxpr(closed.jaxpr, wanted, instantiate=True)[0]
 
@@ -248,7 +257,7 @@ def _prove(trace: Callable[[Mixed], Any], closed: Any, data: Mixed, found: Study
         shape = large.out_avals[index].shape
         axis = next((a for a, n in enumerate(small.out_avals[index].shape) if n != shape[a]), None)
         expected = [_with_size(shape, axis, size) for size in (count, other, real, 1)]
-        actual = [shape, small.out_avals[index].shape, found.shapes[index]]
+        actual = [shape, small.out_avals[index].shape, assumed.shapes[index]]
         one = math.prod(single.out_avals[index].shape) == math.prod(expected[3])
         if actual != expected[:3] or not one or not (axis == fact.axis or axis in fact.uniform):
             raise Unproven("an output has no axis with one entry for each example")

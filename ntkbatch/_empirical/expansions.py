@@ -9,23 +9,38 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from ntkbatch._core import arguments, arrays
+from ntkbatch._core.types import PyTree, TreeDef
 from ntkbatch._empirical.mixed import Mixed
 from ntkbatch._empirical.models import Model
 from ntkbatch._empirical.problem import full_precision
 
+Leaves = dict[int, jax.Array]
+"""Some leaves of a tree, by position."""
+Terms = tuple[list[Leaves], Leaves]
+"""Successive derivatives of the outputs that have any, and the other outputs."""
 
-def linearize(f: Any, params: Any) -> Callable[..., Any]:
+
+def linearize(f: object, params: PyTree) -> Callable[..., PyTree]:
     """Returns `f_lin(new_params, *args, **kwargs)`, which gives f + J (new_params - params).
 
     This is `taylor_expand(f, params, 1)`. Its NTK is that of `f` at `params`, wherever it is taken
     (Lee et al. 2019, "Wide Neural Networks of Any Depth Evolve as Linear Models").
+
+    Returns:
+        A function with the arguments and the outputs of `f`.
+
+    Example:
+        >>> f_lin = nb.linearize(lambda w, x: w**2 * x, 1.0)
+        >>> float(f_lin(3.0, 2.0))
+        10.0
     """
     return taylor_expand(f, params, 1)
 
 
-def taylor_expand(f: Any, params: Any, degree: int) -> Callable[..., Any]:
+def taylor_expand(f: object, params: PyTree, degree: int) -> Callable[..., PyTree]:
     """Returns `f_taylor(new_params, *args, **kwargs)`, the Taylor polynomial of `f` about `params`.
 
     With g(t) = f(params + t (new_params - params)), it gives the sum of g^(k)(0) / k! for k up to
@@ -37,6 +52,14 @@ def taylor_expand(f: Any, params: Any, degree: int) -> Callable[..., Any]:
         params: Where to expand. Leaves that are no parameters, such as strings or a model's batch
             statistics, are read from `new_params`.
         degree: The highest power, at least 0.
+
+    Returns:
+        A function with the arguments and the outputs of `f`.
+
+    Example:
+        >>> f_taylor = nb.taylor_expand(lambda w, x: jnp.exp(w) * x, 0.0, 2)
+        >>> float(f_taylor(1.0, 2.0))
+        5.0
     """
     degree = arguments.integer("degree", degree)
     if degree < 0:
@@ -45,7 +68,7 @@ def taylor_expand(f: Any, params: Any, degree: int) -> Callable[..., Any]:
     caller, own = model.read()
     # `Mixed` reads a Keras variable now. Kept as it is, the centre would move with the training.
     centre = Mixed(caller.complete(params, own.tree())).tree()
-    structure: Any
+    structure: TreeDef
     olds, structure = jax.tree.flatten(centre)
     described = caller.describe(centre)
     if olds and not any(map(_is_numeric, olds)):
@@ -53,14 +76,15 @@ def taylor_expand(f: Any, params: Any, degree: int) -> Callable[..., Any]:
             f"`params` holds no array, only {type(olds[0]).__name__}. Pass a pytree of arrays."
         )
 
-    def f_taylor(new_params: Any, *args: Any, **kwargs: Any) -> Any:
+    def f_taylor(new_params: PyTree, *args: object, **kwargs: object) -> object:
         caller, own = model.read()
         tree = caller.complete(new_params, own.tree())
-        found: Any
-        news, found = jax.tree.flatten(tree)
-        if found != structure:
+        new_structure: TreeDef
+        news, new_structure = jax.tree.flatten(tree)
+        if new_structure != structure:
             raise ValueError(
-                f"The expansion is about parameters of the structure {structure}, but got {found}."
+                f"The expansion is about parameters of the structure {structure}, but got "
+                f"{new_structure}."
             )
         if caller.describe(tree) != described:
             raise ValueError("Other parameters are trainable than when the expansion was taken.")
@@ -70,7 +94,7 @@ def taylor_expand(f: Any, params: Any, degree: int) -> Callable[..., Any]:
             if counts and (step := _step(name, olds[index], news[index])) is not None
         }
 
-        def outputs(moving: dict[int, Any]) -> Any:
+        def outputs(moving: Leaves) -> object:
             leaves = [moving.get(index, leaf) for index, leaf in enumerate(news)]
             return caller.apply(structure.unflatten(leaves), args, kwargs)
 
@@ -81,7 +105,7 @@ def taylor_expand(f: Any, params: Any, degree: int) -> Callable[..., Any]:
     return f_taylor
 
 
-def _step(name: str, old: Any, new: Any) -> Any:
+def _step(name: str, old: Any, new: Any) -> jax.Array | None:
     """How far a leaf has moved, or None if it is not one to differentiate in."""
     if not (_is_numeric(old) and _is_numeric(new)):
         return None
@@ -104,38 +128,40 @@ def _step(name: str, old: Any, new: Any) -> Any:
     return None
 
 
-def _is_numeric(value: Any) -> bool:
+def _is_numeric(value: object) -> bool:
     return arrays.is_array(value) or isinstance(value, numbers.Number)
 
 
-def _is_inexact(value: Any) -> bool:
+def _is_inexact(value: ArrayLike) -> bool:
     return jnp.issubdtype(jnp.result_type(value), jnp.inexact)
 
 
-def _cast(value: Any, like: Any) -> Any:
+def _cast(value: ArrayLike, like: jax.Array) -> jax.Array:
     if not arrays.is_array(value):
         return jnp.full_like(like, value)
     return jnp.asarray(arrays.as_array(value), like.dtype)
 
 
-def _polynomial(function: Callable[[Any], Any], start: Any, step: Any, degree: int) -> Any:
-    structures: list[Any] = []
+def _polynomial(
+    function: Callable[[Leaves], object], start: Leaves, step: Leaves, degree: int
+) -> object:
+    structures: list[TreeDef] = []
 
-    def value(point: Any) -> tuple[list[dict[int, Any]], dict[int, Any]]:
+    def value(point: Leaves) -> Terms:
         leaves, structure = jax.tree.flatten(function(point))
         structures.append(structure)
         smooth = {index: y for index, y in enumerate(leaves) if _is_inexact(y)}
         return [smooth], {index: y for index, y in enumerate(leaves) if index not in smooth}
 
-    def with_next(derivatives: Any, point: Any) -> Any:
+    def with_next(derivatives: Callable[[Leaves], Terms], point: Leaves) -> Terms:
         terms, slopes, rest = jax.jvp(derivatives, (point,), (step,), has_aux=True)
         return [*terms, slopes[-1]], rest
 
-    derivatives: Any = value
+    derivatives: Callable[[Leaves], Terms] = value
     for _ in range(degree):
         derivatives = functools.partial(with_next, derivatives)
-    terms, found = derivatives(start)
+    terms, results = derivatives(start)
     for index, first in terms[0].items():
         higher = (terms[k][index] * (1 / math.factorial(k)) for k in range(degree, 0, -1))
-        found[index] = first + sum(higher)
-    return structures[0].unflatten([found[index] for index in range(len(found))])
+        results[index] = first + sum(higher)
+    return structures[0].unflatten([results[index] for index in range(len(results))])

@@ -1,13 +1,13 @@
-"""A model at given parameters, with those that count set apart from those held fixed."""
+"""A model at given parameters, with those that count set apart from those mixed_params fixed."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ntkbatch._core.node import Node
+from ntkbatch._core.types import PyTree
 from ntkbatch._empirical import mixed
 from ntkbatch._empirical.mixed import Mixed
 from ntkbatch._empirical.models import Caller, Model, library_class
@@ -25,27 +25,27 @@ class Network(Node):
     counted: tuple[int, ...]
     """The positions in `params.arrays` of the arrays that count."""
 
-    def __init__(self, model: Model, params: Any, trainable: Any = None) -> None:
+    def __init__(self, model: Model, params: object, trainable: object = None) -> None:
         caller, own = model.read()
         tree = _floats_as_arrays(caller.complete(params, own.tree()))
-        held = Mixed(tree)
-        described = held.of_arrays(caller.describe(tree))
+        mixed_params = Mixed(tree)
+        described = mixed_params.of_arrays(caller.describe(tree))
         names = {
             index: name
             for index, (name, counts) in enumerate(described)
-            if counts and jnp.issubdtype(held.arrays[index].dtype, jnp.inexact)
+            if counts and jnp.issubdtype(mixed_params.arrays[index].dtype, jnp.inexact)
         }
-        counted = tuple(names) if trainable is None else _chosen(trainable, names, held)
+        counted = tuple(names) if trainable is None else _chosen(trainable, names, mixed_params)
         for index in counted:
-            if jnp.issubdtype(held.arrays[index].dtype, jnp.complexfloating):
+            if jnp.issubdtype(mixed_params.arrays[index].dtype, jnp.complexfloating):
                 raise TypeError(
                     f"The parameter {names[index]!r} is complex. Store its real and imaginary "
                     "parts as two real arrays."
                 )
-        self._set(params=held, caller=caller, counted=counted)
+        self._set(params=mixed_params, caller=caller, counted=counted)
 
     @property
-    def weights(self) -> list[Any]:
+    def weights(self) -> list[jax.Array]:
         return [self.params.arrays[index] for index in self.counted]
 
     def require_weights(self) -> None:
@@ -60,11 +60,11 @@ class Network(Node):
 
     def __call__(
         self,
-        weights: Sequence[Any],
-        x: Any,
-        keywords: dict[str, Any],
+        weights: Sequence[jax.Array],
+        x: object,
+        keywords: dict[str, object],
         rows: frozenset[str] = frozenset(),
-    ) -> Any:
+    ) -> PyTree:
         values = list(self.params.arrays)
         for index, weight in zip(self.counted, weights, strict=True):
             values[index] = weight
@@ -72,7 +72,7 @@ class Network(Node):
         return jax.tree.map(jnp.asarray, outputs)
 
 
-def _floats_as_arrays(tree: Any) -> Any:
+def _floats_as_arrays(tree: object) -> object:
     """A Python float is a parameter, as for `jax.grad`. In an Equinox module it is a setting."""
     module = library_class("equinox", "Module")
     return jax.tree.map(
@@ -82,7 +82,7 @@ def _floats_as_arrays(tree: Any) -> Any:
     )
 
 
-def _chosen(trainable: Any, names: dict[int, str], params: Mixed) -> tuple[int, ...]:
+def _chosen(trainable: object, names: dict[int, str], params: Mixed) -> tuple[int, ...]:
     flags = jax.tree.leaves(trainable)
     if flags and all(isinstance(flag, bool | np.bool_) for flag in flags):
         try:

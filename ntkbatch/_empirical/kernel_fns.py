@@ -1,7 +1,6 @@
 """The NNGP and NTK of a finite network at given parameters."""
 
 import abc
-import copy
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -10,6 +9,7 @@ import jax
 from ntkbatch._core import cache, compat
 from ntkbatch._core import get as gets
 from ntkbatch._core.traits import KernelFunction, Traits
+from ntkbatch._core.types import PyTree
 from ntkbatch._empirical import axes, methods, sets
 from ntkbatch._empirical.finite_network import Network
 from ntkbatch._empirical.methods import NtkImplementation
@@ -19,11 +19,12 @@ from ntkbatch._empirical.problem import Problem, Settings, full_precision
 from ntkbatch._empirical.sets import Sets
 
 KERNELS = ("nngp", "ntk")
+Get = str | Sequence[str] | None
 AxisOrAxes = int | Sequence[int]
 
 
 def empirical_nngp_fn(
-    f: Any,
+    f: object,
     trace_axes: AxisOrAxes = (-1,),
     diagonal_axes: AxisOrAxes = (),
     *,
@@ -32,43 +33,60 @@ def empirical_nngp_fn(
     """Returns `nngp_fn(x1, x2, params, **kwargs)`, which gives f(x1) f(x2)^T.
 
     The arguments are those of `empirical_kernel_fn`.
+
+    Returns:
+        The kernel function. For outputs (n, O) and the default axes, its result is (n1, n2).
+
+    Example:
+        >>> nngp_fn = nb.empirical_nngp_fn(lambda w, x: x @ w)
+        >>> nngp_fn(jnp.array([[1.0, 0.0], [1.0, 2.0]]), None, jnp.ones((2, 1))).tolist()
+        [[1.0, 3.0], [3.0, 9.0]]
     """
     return EmpiricalNngp(Model(f, method), trace_axes, diagonal_axes)
 
 
 def empirical_ntk_fn(
-    f: Any,
+    f: object,
     trace_axes: AxisOrAxes = (-1,),
     diagonal_axes: AxisOrAxes = (),
-    vmap_axes: Any = None,
+    vmap_axes: object = None,
     implementation: NtkImplementation | int = NtkImplementation.AUTO,
     _j_rules: bool = True,
     _s_rules: bool = True,
     _fwd: bool | None = None,
     *,
     method: Method = None,
-    trainable: Any = None,
+    trainable: object = None,
 ) -> "EmpiricalNtk":
     """Returns `ntk_fn(x1, x2, params, **kwargs)`, which gives J(x1) J(x2)^T.
 
     J is the Jacobian of `f` in its parameters. The arguments are those of `empirical_kernel_fn`.
+
+    Returns:
+        The kernel function. For outputs (n, O) its result is (n1, n2), or (n1, n2, O, O) with
+        `trace_axes=()`.
+
+    Example:
+        >>> ntk_fn = nb.empirical_ntk_fn(lambda w, x: x @ w)
+        >>> ntk_fn(jnp.array([[1.0, 0.0], [1.0, 2.0]]), None, jnp.ones((2, 1))).tolist()
+        [[1.0, 1.0], [1.0, 5.0]]
     """
     model = Model(f, method)
     return EmpiricalNtk(model, trace_axes, diagonal_axes, vmap_axes, implementation, trainable)
 
 
 def empirical_kernel_fn(
-    f: Any,
+    f: object,
     trace_axes: AxisOrAxes = (-1,),
     diagonal_axes: AxisOrAxes = (),
-    vmap_axes: Any = None,
+    vmap_axes: object = None,
     implementation: NtkImplementation | int = NtkImplementation.AUTO,
     _j_rules: bool = True,
     _s_rules: bool = True,
     _fwd: bool | None = None,
     *,
     method: Method = None,
-    trainable: Any = None,
+    trainable: object = None,
 ) -> "EmpiricalKernels":
     """Returns `kernel_fn(x1, x2, get, params, **kwargs)`, for the NNGP and NTK of a finite network.
 
@@ -92,32 +110,50 @@ def empirical_kernel_fn(
         method: The model's method to call, or its name.
         trainable: Which parameters count in the NTK: a function of a name such as
             "params/Dense_0/kernel", or a tree of bools that is a prefix of the parameters.
+
+    Returns:
+        The kernel function. It gives the kernel that `get` names, "nngp" or "ntk", or a named tuple
+        of several; None means both.
+
+    Example:
+        >>> kernel_fn = nb.empirical_kernel_fn(lambda w, x: x @ w, trace_axes=())
+        >>> kernels = kernel_fn(jnp.ones((4, 2)), jnp.ones((5, 2)), None, jnp.ones((2, 3)))
+        >>> kernels.nngp.shape, kernels.ntk.shape
+        ((4, 5, 3, 3), (4, 5, 3, 3))
     """
     model = Model(f, method)
     return EmpiricalKernels(model, trace_axes, diagonal_axes, vmap_axes, implementation, trainable)
 
 
 def empirical_ntk_vp_fn(
-    f: Any,
-    x1: Any,
-    x2: Any,
-    params: Any = None,
+    f: object,
+    x1: object,
+    x2: object,
+    params: PyTree = None,
     *,
     method: Method = None,
-    trainable: Any = None,
-    **apply_fn_kwargs: Any,
-) -> Callable[[Any], Any]:
+    trainable: object = None,
+    **apply_fn_kwargs: object,
+) -> Callable[[object], PyTree]:
     """Returns the function v -> J(x1) J(x2)^T v, which never forms the NTK.
 
-    It takes a tree like `f(params, x2)` and gives one like `f(params, x1)`. Unlike the kernel
-    functions, it takes no mean and includes the terms between different outputs. The arguments are
-    those of `empirical_kernel_fn` and of the function that it returns.
+    Unlike the kernel functions, it takes no mean and includes the terms between different outputs.
+    The arguments are those of `empirical_kernel_fn` and of the function that it returns.
+
+    Returns:
+        A function from a tree like `f(params, x2)` to one like `f(params, x1)`.
+
+    Example:
+        >>> x = jnp.array([[1.0, 0.0], [1.0, 2.0]])
+        >>> ntk_vp_fn = nb.empirical_ntk_vp_fn(lambda w, x: x @ w, x, None, jnp.ones(2))
+        >>> ntk_vp_fn(jnp.ones(2)).tolist()
+        [2.0, 6.0]
     """
     network, data = Network(Model(f, method), params, trainable), Sets(x1, x2, apply_fn_kwargs)
     network.require_weights()
 
     @jax.jit
-    def product(network: Network, data: Sets, cotangents: Any) -> Any:
+    def product(network: Network, data: Sets, cotangents: object) -> object:
         network, (first, second) = sets.per_device(network, data), data.keyed()
         with full_precision():
             weights = network.weights
@@ -127,13 +163,13 @@ def empirical_ntk_vp_fn(
             )
             return push(*pull(_like(outputs, cotangents)))
 
-    def ntk_vp_fn(cotangents: Any) -> Any:
+    def ntk_vp_fn(cotangents: object) -> object:
         return product(network, data, Mixed(cotangents).tree())
 
     return ntk_vp_fn
 
 
-def _like(outputs: Any, cotangents: Any) -> Any:
+def _like(outputs: object, cotangents: object) -> object:
     wanted, given = (jax.tree.map(lambda x: x.shape, tree) for tree in (outputs, cotangents))
     if wanted != given:
         raise ValueError(
@@ -161,9 +197,9 @@ class _Empirical(KernelFunction):
         model: Model,
         trace_axes: AxisOrAxes,
         diagonal_axes: AxisOrAxes,
-        vmap_axes: Any = None,
+        vmap_axes: object = None,
         implementation: NtkImplementation | int = NtkImplementation.AUTO,
-        trainable: Any = None,
+        trainable: object = None,
     ) -> None:
         if implementation not in list(NtkImplementation):
             choices = ", ".join(f"{member.name} ({member.value})" for member in NtkImplementation)
@@ -185,7 +221,12 @@ class _Empirical(KernelFunction):
         """The problem that a call with these arguments poses."""
 
     def _problem(
-        self, names: tuple[str, ...], x1: Any, x2: Any, params: Any, keywords: dict[str, Any]
+        self,
+        names: tuple[str, ...],
+        x1: object,
+        x2: object,
+        params: PyTree,
+        keywords: dict[str, object],
     ) -> Problem:
         network = Network(self.model, params, self.trainable.tree())
         if "ntk" in names:
@@ -200,7 +241,7 @@ class _Empirical(KernelFunction):
             implementation=self.implementation,
         )
 
-    def _solve(self, problem: Problem) -> dict[str, Any]:
+    def _solve(self, problem: Problem) -> dict[str, object]:
         if self.settings is not None:
             return problem.solve(self.settings)
         programs = (
@@ -218,21 +259,19 @@ class _Empirical(KernelFunction):
                 raise
         return jax.device_put(problem).solve_uncompiled()
 
-    def _traits(self, *args: Any, **kwargs: Any) -> Traits:
+    def _traits(self, *args: object, **kwargs: object) -> Traits:
         return self._traits_within(None, args, kwargs)
 
     def _traits_within(
-        self, memory_limit: int | None, args: Sequence[Any], kwargs: dict[str, Any]
+        self, memory_limit: int | None, args: Sequence[object], kwargs: dict[str, object]
     ) -> Traits:
         return self._read(*args, **kwargs).traits(memory_limit)
 
-    def _configured(self, settings: Any) -> Self:
-        other = copy.copy(self)
-        other._set(settings=settings)
-        return other
+    def _configured(self, settings: Settings) -> Self:
+        return self._replace(settings=settings)
 
 
-def _static(tree: Any) -> Mixed:
+def _static(tree: object) -> Mixed:
     """NumPy's scalars are arrays, which would be traced."""
     return Mixed(jax.tree.map(lambda x: x.item() if is_data(x) and not x.ndim else x, tree))
 
@@ -242,10 +281,14 @@ class EmpiricalNngp(_Empirical):
 
     __name__ = "nngp_fn"
 
-    def __call__(self, x1: Any, x2: Any = None, params: Any = None, **kwargs: Any) -> Any:
+    def __call__(
+        self, x1: object, x2: object = None, params: PyTree = None, **kwargs: object
+    ) -> PyTree:
         return self._solve(self._read(x1, x2, params, **kwargs))["nngp"]
 
-    def _read(self, x1: Any, x2: Any = None, params: Any = None, **kwargs: Any) -> Problem:
+    def _read(
+        self, x1: object, x2: object = None, params: PyTree = None, **kwargs: object
+    ) -> Problem:
         return self._problem(("nngp",), x1, x2, params, kwargs)
 
 
@@ -254,10 +297,14 @@ class EmpiricalNtk(_Empirical):
 
     __name__ = "ntk_fn"
 
-    def __call__(self, x1: Any, x2: Any = None, params: Any = None, **kwargs: Any) -> Any:
+    def __call__(
+        self, x1: object, x2: object = None, params: PyTree = None, **kwargs: object
+    ) -> PyTree:
         return self._solve(self._read(x1, x2, params, **kwargs))["ntk"]
 
-    def _read(self, x1: Any, x2: Any = None, params: Any = None, **kwargs: Any) -> Problem:
+    def _read(
+        self, x1: object, x2: object = None, params: PyTree = None, **kwargs: object
+    ) -> Problem:
         return self._problem(("ntk",), x1, x2, params, kwargs)
 
 
@@ -267,8 +314,13 @@ class EmpiricalKernels(_Empirical):
     __name__ = "kernel_fn"
 
     def __call__(
-        self, x1: Any, x2: Any = None, get: Any = None, params: Any = None, **kwargs: Any
-    ) -> Any:
+        self,
+        x1: object,
+        x2: object = None,
+        get: Get = None,
+        params: PyTree = None,
+        **kwargs: object,
+    ) -> PyTree:
         kernels = self._solve(self._read(x1, x2, get, params, **kwargs))
         get = gets.canonical(get, KERNELS) or KERNELS
         if isinstance(get, str):
@@ -276,7 +328,12 @@ class EmpiricalKernels(_Empirical):
         return jax.tree.map(gets.named_tuple("EmpiricalKernel", get), *map(kernels.get, get))
 
     def _read(
-        self, x1: Any, x2: Any = None, get: Any = None, params: Any = None, **kwargs: Any
+        self,
+        x1: object,
+        x2: object = None,
+        get: Get = None,
+        params: PyTree = None,
+        **kwargs: object,
     ) -> Problem:
         names = gets.names_in(gets.canonical(get, KERNELS), KERNELS)
         return self._problem(tuple(sorted(names)), x1, x2, params, kwargs)

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from jax import Array
 
 from ntkbatch._empirical.methods import NtkImplementation, Recipe
 from ntkbatch._engine.planning.estimate import Cost
@@ -44,7 +46,7 @@ class Chooser(NamedTuple):
     measure: Callable[[Recipe, Tile], Cost]
     entries: Callable[[NtkImplementation], tuple[int, int]]
     """How many entries of an output a method differentiates, and how many of them are free."""
-    weights: Sequence[Any]
+    weights: Sequence[Array]
     room: int
     machine: Machine
 
@@ -69,21 +71,21 @@ class Chooser(NamedTuple):
 
     def _fitted(self, method: NtkImplementation, tile: Tile, rival: float) -> Trial:
         """Takes the splits that repeat least work first, and stops if a rival is already faster."""
-        found = self._trial(unsplit(method, self.room), tile)
+        trial = self._trial(unsplit(method, self.room), tile)
         count, free = self.entries(method)
-        while found.scratch > self.room and _rank(found) < rival:
-            recipe, tile, share = found.recipe, found.tile, min(self.room / found.scratch, 0.5)
+        while trial.scratch > self.room and _rank(trial) < rival:
+            recipe, tile, share = trial.recipe, trial.tile, min(self.room / trial.scratch, 0.5)
             if count <= free and max(tile, default=1) > 1:
-                found = self._trial(recipe, tuple(max(int(share * side), 1) for side in tile))
+                trial = self._trial(recipe, tuple(max(int(share * side), 1) for side in tile))
             elif count > 1:
                 count = max(int(share * count), free if count > free else 1)
-                found = self._trial(recipe._replace(outputs=count), tile)
+                trial = self._trial(recipe._replace(outputs=count), tile)
             elif len(groups := _groups(self.weights)) > 1:
                 split = self._trial(recipe._replace(groups=groups), tile)
-                return split if split.scratch < 0.8 * found.scratch else found
+                return split if split.scratch < 0.8 * trial.scratch else trial
             else:
                 break
-        return found
+        return trial
 
 
 def _rank(trial: Trial) -> float:
@@ -91,7 +93,7 @@ def _rank(trial: Trial) -> float:
     return trial.pair_seconds * (1 if structured else _MARGIN)
 
 
-def _groups(weights: Sequence[Any]) -> tuple[tuple[int, ...], ...]:
+def _groups(weights: Sequence[Array]) -> tuple[tuple[int, ...], ...]:
     """Runs of parameters of about equal size."""
     sizes = [math.prod(weight.shape) for weight in weights]
     most = max([*sizes, sum(sizes) / _GROUPS])

@@ -5,10 +5,11 @@ import enum
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from ntkbatch._core import compat
@@ -21,6 +22,7 @@ from ntkbatch._empirical.structured.contraction import Contraction
 from ntkbatch._empirical.structured.tape import Tape
 from ntkbatch._empirical.structured.terms import Dense, Local, Outer
 
+Result = TypeVar("Result")
 Picks = tuple[Array, ...]
 """The indices of a block's diagonal, free and traced entries."""
 
@@ -37,6 +39,12 @@ class NtkImplementation(enum.IntEnum):
             `x1`.
         STRUCTURED_DERIVATIVES: Keeps the derivatives in weights as products of a layer's inputs
             and its cotangents, and contracts those.
+
+    Example:
+        >>> method = nb.NtkImplementation.JACOBIAN_CONTRACTION
+        >>> ntk_fn = nb.empirical_ntk_fn(lambda w, x: x @ w, implementation=method)
+        >>> ntk_fn(jnp.array([[1.0, 2.0]]), None, jnp.ones((2, 1))).tolist()
+        [[5.0]]
     """
 
     AUTO = 0
@@ -89,7 +97,7 @@ def ntk(pair: Sequence[Examples], leaf: int, axes: Axes, recipe: Recipe) -> Arra
     if not (separate and axes.is_paired(example)) or pair[0].count == 1:
         return _in_parts(pair, leaf, axes_for(recipe.method, axes, pair, leaf), recipe)
 
-    def matched(first: Sequence[Any], second: Sequence[Any]) -> Array:
+    def matched(first: Sequence[Array], second: Sequence[Array]) -> Array:
         one = pair[0].one(first)
         ones = one, one if pair[0] is pair[1] else pair[1].one(second)
         shapes = ones[0].shapes[leaf], ones[1].shapes[leaf]
@@ -105,7 +113,7 @@ def ntk(pair: Sequence[Examples], leaf: int, axes: Axes, recipe: Recipe) -> Arra
     return jnp.moveaxis(kernels.squeeze(1 + place), 0, place)
 
 
-def _widest(*values: Any) -> Any:
+def _widest(*values: Array | jax.ShapeDtypeStruct) -> np.dtype:
     return functools.reduce(jnp.promote_types, (x.dtype for x in values), jnp.dtype(jnp.float32))
 
 
@@ -185,11 +193,11 @@ class _Block:
         basis = self.axes.basis(side, picks, self.pair[side].study.types[self.leaf].dtype)
         return compat.vary(basis, compat.varying_axes(self.pair[side].network.weights[0]))
 
-    def _output(self, side: Examples) -> tuple[Callable[[list[Any]], Array], list[Any]]:
+    def _output(self, side: Examples) -> tuple[Callable[[list[Array]], Array], list[Array]]:
         """The output as a function of the group's parameters, and their values."""
         weights = side.network.weights
 
-        def output(chosen: list[Any]) -> Array:
+        def output(chosen: list[Array]) -> Array:
             given = dict(zip(self.group, chosen, strict=True))
             return side.outputs([given.get(i, w) for i, w in enumerate(weights)])[self.leaf]
 
@@ -199,7 +207,7 @@ class _Block:
         pull = jax.vjp(*self._output(side))[1]
         return lambda unit: pull(unit)[0]
 
-    def _jacobian(self, side: Examples, basis: Array) -> list[Any]:
+    def _jacobian(self, side: Examples, basis: Array) -> Sequence[Dense | Outer | None]:
         def rows(side: Examples) -> list[Array]:
             return jax.vmap(self._pullback(side))(basis)
 
@@ -207,8 +215,8 @@ class _Block:
             return [Dense(value[:, None]) for value in rows(side)]
         return [Dense(jnp.swapaxes(value, 0, 1)) for value in side.each(rows)]
 
-    def _structured(self, side: Examples, basis: Array) -> list[Any]:
-        def of(side: Examples) -> list[Any]:
+    def _structured(self, side: Examples, basis: Array) -> Sequence[Dense | Outer | None]:
+        def of(side: Examples) -> Sequence[Dense | Outer | None]:
             shape, axis = side.shapes[self.leaf], self.axes.example
             count = 1 if axis is None else shape[axis]
             units = jnp.broadcast_to(basis, (basis.shape[0], *shape))
@@ -243,7 +251,9 @@ def _unstacked(term: Dense | Outer) -> Dense | Outer:
     return term._replace(inputs=term.inputs[:, 0], cotangents=cotangents)
 
 
-def pushforward(function: Callable[[list[Any]], Any], weights: list[Any]) -> Callable[..., Any]:
+def pushforward(
+    function: Callable[[list[Array]], Result], weights: list[Array]
+) -> Callable[[list[Array]], Result]:
     """The map v -> J v. As the transpose of a backward pass, it serves `custom_vjp` too."""
     output, pull = jax.vjp(function, weights)
     push = jax.linear_transpose(pull, output)

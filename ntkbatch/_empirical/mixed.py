@@ -1,16 +1,18 @@
 """Trees that mix arrays with strings, functions and flags, in a form that `jit` takes."""
 
-import copy
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax
 
 from ntkbatch._core import arrays
 from ntkbatch._core.node import Node
+from ntkbatch._core.types import PyTree, TreeDef
+
+Value = TypeVar("Value")
 
 
-def is_data(leaf: Any) -> bool:
+def is_data(leaf: object) -> bool:
     return arrays.is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
 
 
@@ -19,11 +21,11 @@ class Mixed(Node):
 
     _children = ("arrays",)
     arrays: list[Any]
-    treedef: Any
-    rest: tuple[tuple[type, Any] | None, ...]
+    treedef: TreeDef
+    rest: tuple[tuple[type, object] | None, ...]
     """None for each array. The type tells 1, 1.0 and True apart."""
 
-    def __init__(self, tree: Any) -> None:
+    def __init__(self, tree: object) -> None:
         leaves, treedef = jax.tree.flatten(tree)
         self._set(
             arrays=[arrays.as_array(leaf) for leaf in leaves if is_data(leaf)],
@@ -31,17 +33,15 @@ class Mixed(Node):
             rest=tuple(None if is_data(leaf) else (type(leaf), leaf) for leaf in leaves),
         )
 
-    def tree(self) -> Any:
+    def tree(self) -> PyTree:
         values = iter(self.arrays)
         return self.treedef.unflatten([next(values) if x is None else x[1] for x in self.rest])
 
-    def holding(self, values: Sequence[Any]) -> Self:
+    def holding(self, values: Sequence[object]) -> Self:
         """The same tree with other arrays."""
-        other = copy.copy(self)
-        other._set(arrays=list(values))
-        return other
+        return self._replace(arrays=list(values))
 
-    def of_arrays(self, values: Sequence[Any]) -> list[Any]:
+    def of_arrays(self, values: Sequence[Value]) -> list[Value]:
         """Of one value for each leaf of the tree, those that go with its arrays."""
         return [value for value, x in zip(values, self.rest, strict=True) if x is None]
 
@@ -54,9 +54,9 @@ class Mixed(Node):
         )
 
 
-def spread(prefix: Any, tree: Any) -> list[Any]:
+def spread(prefix: object, tree: object) -> list[Any]:
     """For each leaf of `tree`, the leaf of `prefix` above it. None counts as a leaf of `prefix`."""
-    treedef: Any
+    treedef: TreeDef
     values, treedef = jax.tree.flatten(prefix, is_leaf=lambda x: x is None)
     parts = zip(values, treedef.flatten_up_to(tree), strict=True)
     return [value for value, part in parts for _ in jax.tree.leaves(part)]

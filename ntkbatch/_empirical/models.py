@@ -7,14 +7,17 @@ import dataclasses
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 
+from ntkbatch._core.types import PyTree
 from ntkbatch._empirical.mixed import Mixed
 
-Method = str | Callable[..., Any] | None
+Method = str | Callable[..., object] | None
+Keywords = dict[str, Any]
+"""A model's own keyword arguments."""
 
 
 def library_class(module: str, name: str) -> Any:
@@ -25,11 +28,13 @@ def library_class(module: str, name: str) -> Any:
 class Caller:
     """The static part of a model. Equal callers compute the same function."""
 
-    def __call__(self, params: Any, x: Any, keywords: dict[str, Any], rows: frozenset[str]) -> Any:
+    def __call__(
+        self, params: PyTree, x: object, keywords: Keywords, rows: frozenset[str]
+    ) -> object:
         """The outputs. `rows` names the keywords that have a row for each example."""
         raise NotImplementedError
 
-    def apply(self, params: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    def apply(self, params: PyTree, args: tuple[object, ...], keywords: Keywords) -> object:
         """The outputs, for arguments that are not known to be a set of examples."""
         if len(args) != 1:
             raise TypeError(
@@ -37,13 +42,13 @@ class Caller:
             )
         return self(params, args[0], keywords, frozenset())
 
-    def complete(self, given: Any, own: Any) -> Any:
+    def complete(self, given: object, own: object) -> object:
         """The tree to call with, from the user's `params` and what the model holds."""
         if given is None:
             raise TypeError("`params` is missing. Pass the parameters at which to take the kernel.")
         return given
 
-    def describe(self, params: Any) -> list[tuple[str, bool]]:
+    def describe(self, params: PyTree) -> list[tuple[str, bool]]:
         """For each leaf, its name and whether the library regards it as a parameter."""
         variable, described = library_class("flax.nnx", "Variable"), []
         for path, node in jax.tree_util.tree_leaves_with_path(
@@ -53,43 +58,47 @@ class Caller:
             described += [(name, self._counts(node))] * len(jax.tree.leaves(node))
         return described
 
-    def _counts(self, node: Any) -> bool:
+    def _counts(self, node: object) -> bool:
         variable, param = (library_class("flax.nnx", name) for name in ("Variable", "Param"))
         return isinstance(node, param) or not isinstance(node, variable)
 
 
-def _key_name(key: Any) -> str:
+def _key_name(key: object) -> str:
     return str(next((getattr(key, n) for n in ("key", "name", "idx") if hasattr(key, n)), key))
 
 
-def _bound(model: Any, method: Method) -> Callable[..., Any]:
+def _bound(model: object, method: Method) -> Callable[..., object]:
     if method is None or isinstance(method, str):
         return getattr(model, method or "__call__")
     return lambda *args, **kwargs: method(model, *args, **kwargs)
 
 
-def _takes(function: Any, name: str) -> bool:
+def _takes(function: Callable[..., object], name: str) -> bool:
     return name in inspect.signature(function).parameters
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Function(Caller):
-    f: Callable[..., Any]
+    f: Callable[..., object]
 
-    def __call__(self, params: Any, x: Any, keywords: dict[str, Any], rows: frozenset[str]) -> Any:
+    def __call__(
+        self, params: PyTree, x: object, keywords: Keywords, rows: frozenset[str]
+    ) -> object:
         return self.f(params, x, **keywords)
 
-    def apply(self, params: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    def apply(self, params: PyTree, args: tuple[object, ...], keywords: Keywords) -> object:
         return self.f(params, *args, **keywords)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Linen(Caller):
-    identity: Any
+    identity: object
     module: Any = dataclasses.field(compare=False)
     method: Method
 
-    def __call__(self, params: Any, x: Any, keywords: dict[str, Any], rows: frozenset[str]) -> Any:
+    def __call__(
+        self, params: PyTree, x: object, keywords: Keywords, rows: frozenset[str]
+    ) -> object:
         variables = params if "params" in params else {"params": params}
         keywords = dict(keywords)
         if "rng" in keywords and not _takes(self._target, "rng"):
@@ -104,30 +113,32 @@ class _Linen(Caller):
             return apply(mutable=[name for name in variables if name != "params"])[0]
 
     @property
-    def _target(self) -> Any:
+    def _target(self) -> Callable[..., object]:
         return self.method if callable(self.method) else _bound(self.module, self.method)
 
-    def complete(self, given: Any, own: Any) -> Any:
+    def complete(self, given: object, own: object) -> object:
         if not isinstance(given, Mapping):
             raise TypeError(
                 f"`params` must be the variables from `module.init`, not {type(given).__name__}."
             )
         return given
 
-    def describe(self, params: Any) -> list[tuple[str, bool]]:
+    def describe(self, params: PyTree) -> list[tuple[str, bool]]:
         bare = "params" not in params
         return [(name, bare or name.startswith("params/")) for name, _ in super().describe(params)]
 
 
 @dataclasses.dataclass(frozen=True)
 class _Nnx(Caller):
-    graph: Any
+    graph: object
     method: Method
 
-    def __call__(self, params: Any, x: Any, keywords: dict[str, Any], rows: frozenset[str]) -> Any:
+    def __call__(
+        self, params: PyTree, x: object, keywords: Keywords, rows: frozenset[str]
+    ) -> object:
         return _bound(sys.modules["flax.nnx"].merge(self.graph, params), self.method)(x, **keywords)
 
-    def complete(self, given: Any, own: Any) -> Any:
+    def complete(self, given: object, own: object) -> object:
         nnx = sys.modules["flax.nnx"]
         if given is None:
             return own
@@ -141,7 +152,7 @@ class _Nnx(Caller):
             raise ValueError("`params` holds variables that the module does not have.")
         return merged
 
-    def _counts(self, node: Any) -> bool:
+    def _counts(self, node: object) -> bool:
         return isinstance(node, sys.modules["flax.nnx"].Param)
 
 
@@ -149,14 +160,16 @@ class _Nnx(Caller):
 class _Equinox(Caller):
     method: Method
 
-    def __call__(self, params: Any, x: Any, keywords: dict[str, Any], rows: frozenset[str]) -> Any:
+    def __call__(
+        self, params: PyTree, x: object, keywords: Keywords, rows: frozenset[str]
+    ) -> object:
         function, shared = _bound(params, self.method), dict(keywords)
         mapped = {name: shared.pop(name) for name in rows}
         if "rng" in shared and not _takes(function, "rng"):
             mapped["key"] = jax.random.split(shared.pop("rng"), jax.tree.leaves(x)[0].shape[0])
         return jax.vmap(lambda one, own: function(one, **own, **shared))(x, mapped)
 
-    def complete(self, given: Any, own: Any) -> Any:
+    def complete(self, given: object, own: object) -> object:
         if given is None:
             return own
         if type(given) is not type(own):
@@ -169,17 +182,19 @@ class _Equinox(Caller):
 
 @dataclasses.dataclass(frozen=True)
 class _Keras(Caller):
-    identity: Any
+    identity: object
     model: Any = dataclasses.field(compare=False)
     method: Method
     trainable: tuple[str, ...]
 
-    def __call__(self, params: Any, x: Any, keywords: dict[str, Any], rows: frozenset[str]) -> Any:
+    def __call__(
+        self, params: PyTree, x: object, keywords: Keywords, rows: frozenset[str]
+    ) -> object:
         variables = [*self.model.trainable_variables, *self.model.non_trainable_variables]
         with sys.modules["keras"].StatelessScope(list(zip(variables, params, strict=True))):
             return _bound(self.model, self.method)(x, **keywords)
 
-    def complete(self, given: Any, own: Any) -> Any:
+    def complete(self, given: object, own: PyTree) -> object:
         if given is None:
             return own
         count = len(self.trainable)
@@ -190,7 +205,7 @@ class _Keras(Caller):
             )
         return [*given, *own[count:]]
 
-    def describe(self, params: Any) -> list[tuple[str, bool]]:
+    def describe(self, params: PyTree) -> list[tuple[str, bool]]:
         fixed = len(params) - len(self.trainable)
         return [(name, True) for name in self.trainable] + [("", False)] * fixed
 
@@ -201,7 +216,7 @@ class Model:
     The models of NNX and Keras change as they train, so they are read again for every call.
     """
 
-    def __init__(self, f: Any, method: Method = None) -> None:
+    def __init__(self, f: object, method: Method = None) -> None:
         self._read = _reader(f, method)
 
     def read(self) -> tuple[Caller, Mixed]:
@@ -212,7 +227,7 @@ class Model:
         return (own,), caller
 
     @classmethod
-    def _unflatten(cls, caller: Caller, children: Any) -> "Model":
+    def _unflatten(cls, caller: Caller, children: Sequence[Mixed]) -> "Model":
         model = object.__new__(cls)
         model._read = _Unchanging(caller, *children)
         return model
@@ -230,7 +245,7 @@ class _Unchanging:
         return self.caller, self.own
 
 
-def _reader(f: Any, method: Method) -> Callable[[], tuple[Caller, Mixed]]:
+def _reader(f: object, method: Method) -> Callable[[], tuple[Caller, Mixed]]:
     kinds = ("flax.linen", "Module"), ("flax.nnx", "Module"), ("equinox", "Module")
     linen, nnx, equinox, keras = (
         isinstance(f, library_class(*kind)) for kind in (*kinds, ("keras", "Layer"))
@@ -252,7 +267,7 @@ def _reader(f: Any, method: Method) -> Callable[[], tuple[Caller, Mixed]]:
     return functools.partial(_read_keras, f, method, object())
 
 
-def _function(f: Any, method: Method) -> Caller:
+def _function(f: object, method: Method) -> Caller:
     if not callable(f):
         raise TypeError(
             "`f` must be a function `f(params, x)`, such as a network's `apply_fn`, or a model of "
@@ -263,7 +278,7 @@ def _function(f: Any, method: Method) -> Caller:
     return _Function(f)
 
 
-def _is_hashable(value: Any) -> bool:
+def _is_hashable(value: object) -> bool:
     try:
         hash(value)
     except TypeError:
@@ -271,12 +286,12 @@ def _is_hashable(value: Any) -> bool:
     return True
 
 
-def _read_nnx(module: Any, method: Method) -> tuple[Caller, Mixed]:
+def _read_nnx(module: object, method: Method) -> tuple[Caller, Mixed]:
     graph, state = sys.modules["flax.nnx"].split(module)
     return _Nnx(graph, method), Mixed(state)
 
 
-def _read_keras(model: Any, method: Method, identity: Any) -> tuple[Caller, Mixed]:
+def _read_keras(model: Any, method: Method, identity: object) -> tuple[Caller, Mixed]:
     backend = sys.modules["keras"].backend.backend()
     if backend != "jax":
         raise ValueError(

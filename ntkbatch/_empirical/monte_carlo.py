@@ -12,32 +12,35 @@ from jax import lax
 
 from ntkbatch._core import arguments, arrays, compat
 from ntkbatch._core import get as gets
-from ntkbatch._empirical.kernel_fns import KERNELS, AxisOrAxes, empirical_kernel_fn
+from ntkbatch._core.types import PyTree, Shape, TreeDef
+from ntkbatch._empirical.kernel_fns import KERNELS, AxisOrAxes, Get, empirical_kernel_fn
 from ntkbatch._empirical.methods import NtkImplementation
 from ntkbatch._empirical.models import library_class
 from ntkbatch._engine.batch import batch
 from ntkbatch._runtime.progress import Progress
 
-Sample = Callable[[Any], tuple[Any, Any]]
+Sample = Callable[[jax.Array], tuple[jax.Array, object]]
 """From a key to the next key and one network's kernels."""
+State = tuple[jax.Array, object]
+"""The next key, and the sum of the kernels so far."""
 
 
 def monte_carlo_kernel_fn(
-    init_fn: Callable[..., Any],
+    init_fn: Callable[..., object],
     apply_fn: Any,
-    key: Any,
+    key: jax.Array,
     n_samples: int | Iterable[int],
     batch_size: int = 0,
     device_count: int = -1,
     store_on_device: bool = True,
     trace_axes: AxisOrAxes = (-1,),
     diagonal_axes: AxisOrAxes = (),
-    vmap_axes: Any = None,
+    vmap_axes: object = None,
     implementation: NtkImplementation | int = NtkImplementation.AUTO,
     _j_rules: bool = True,
     _s_rules: bool = True,
     _fwd: bool | None = None,
-) -> Callable[..., Any]:
+) -> Callable[..., PyTree]:
     """Returns `kernel_fn(x1, x2, get, **kwargs)`, the mean of the kernels of random networks.
 
     It approaches the analytic kernel as the width and the number of samples grow. Each sample is
@@ -49,6 +52,16 @@ def monte_carlo_kernel_fn(
         key: Fixes the networks, which are the same in every call.
         n_samples: How many networks. With several numbers, `kernel_fn` returns a generator of the
             running means after that many, in rising order.
+
+    Returns:
+        The kernel function. It gives the kernel that `get` names, "nngp" or "ntk", or a named tuple
+        of several; None means both.
+
+    Example:
+        >>> init_fn, apply_fn, _ = stax.Dense(8)
+        >>> sampled = nb.monte_carlo_kernel_fn(init_fn, apply_fn, jax.random.key(0), 2)
+        >>> round(float(sampled(jnp.ones((1, 4)), None, "ntk")[0, 0]), 3)
+        1.0
     """
     if not callable(init_fn):
         raise TypeError(
@@ -57,19 +70,21 @@ def monte_carlo_kernel_fn(
         )
     _check_key(key)
     several = isinstance(n_samples, Iterable) and getattr(n_samples, "ndim", 1) > 0
-    counts = _counts(n_samples if several else [n_samples])
+    counts = _counts(n_samples if several else [n_samples])  # type: ignore[arg-type]
     empirical = empirical_kernel_fn(apply_fn, trace_axes, diagonal_axes, vmap_axes, implementation)
     batched = batch(empirical, batch_size, device_count, store_on_device, progress=False)
     takes_rng = _takes_rng(apply_fn)
 
     @functools.partial(jax.jit, static_argnums=(1, 2))
-    def draw(key: Any, nesting: Any, shapes: Any) -> tuple[Any, Any, Any]:
+    def initialize(
+        key: jax.Array, nesting: TreeDef, shapes: tuple[Shape, ...]
+    ) -> tuple[jax.Array, object, jax.Array]:
         key, own = jax.random.split(key)
         for_params, for_dropout = jax.random.split(own)
-        drawn = init_fn(for_params, nesting.unflatten(shapes))
-        return key, _params_in(drawn), for_dropout
+        initialized = init_fn(for_params, nesting.unflatten(shapes))
+        return key, _params_in(initialized), for_dropout
 
-    def kernel_fn(x1: Any, x2: Any = None, get: Any = None, **kwargs: Any) -> Any:
+    def kernel_fn(x1: object, x2: object = None, get: Get = None, **kwargs: object) -> object:
         get = gets.canonical(get, KERNELS) or KERNELS
         for name in {"rng", "params"} & kwargs.keys():
             raise TypeError(f"Each sample draws its own `{name}` from `key`. Leave out `{name}=`.")
@@ -79,8 +94,8 @@ def monte_carlo_kernel_fn(
         if not leaves:
             raise TypeError("The kernel function needs its first set of examples, `x1`.")
 
-        def sample(key: Any) -> tuple[Any, Any]:
-            key, params, rng = draw(key, nesting, tuple(x.shape for x in leaves))
+        def sample(key: jax.Array) -> tuple[jax.Array, object]:
+            key, params, rng = initialize(key, nesting, tuple(x.shape for x in leaves))
             kernels = batched(x1, x2, get, params, **kwargs, **({"rng": rng} if takes_rng else {}))
             return key, kernels if isinstance(get, str) else _named(kernels, get)
 
@@ -93,14 +108,14 @@ def monte_carlo_kernel_fn(
     return kernel_fn
 
 
-def _check_key(key: Any) -> None:
+def _check_key(key: jax.Array) -> None:
     dtype = getattr(key, "dtype", None)
     typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
     if (typed and key.ndim) or not (typed or (dtype == np.uint32 and key.ndim == 1)):
         raise TypeError(f"`key` must be one key, such as `jax.random.key(0)`, but is {key!r}.")
 
 
-def _counts(n_samples: Any) -> list[int]:
+def _counts(n_samples: Iterable[object]) -> list[int]:
     counts = sorted({arguments.positive("n_samples", n) for n in n_samples})
     if not counts:
         raise ValueError("`n_samples` is empty. Give a number of samples, or several.")
@@ -117,16 +132,16 @@ def _takes_rng(apply_fn: Any) -> bool:
     return any(p.name == "rng" or p.kind is p.VAR_KEYWORD for p in parameters)
 
 
-def _params_in(drawn: Any) -> Any:
+def _params_in(initialized: object) -> object:
     """Bare weights and biases are a pair too, and half of them would pass for the params."""
-    if isinstance(drawn, tuple | list) and len(drawn) == 2:
-        types = [getattr(size, "dtype", int) for size in jax.tree.leaves(drawn[0])]
+    if isinstance(initialized, tuple | list) and len(initialized) == 2:
+        types = [getattr(size, "dtype", int) for size in jax.tree.leaves(initialized[0])]
         if all(jnp.issubdtype(dtype, jnp.integer) for dtype in types):
-            return drawn[1]
+            return initialized[1]
     raise TypeError("`init_fn` must return `(output_shape, params)`. The shape may be None.")
 
 
-def _named(kernels: Any, names: tuple[str, ...]) -> Any:
+def _named(kernels: object, names: tuple[str, ...]) -> object:
     """A `MonteCarloKernel` for each output of the network."""
     old, new = (gets.named_tuple(kind, names) for kind in ("EmpiricalKernel", "MonteCarloKernel"))
     return jax.tree.map(
@@ -134,7 +149,7 @@ def _named(kernels: Any, names: tuple[str, ...]) -> Any:
     )
 
 
-def _on_host(sample: Sample, key: Any, counts: list[int]) -> Iterator[Any]:
+def _on_host(sample: Sample, key: jax.Array, counts: list[int]) -> Iterator[object]:
     """Each sample is a call of its own, so `batch` has all its strategies to choose from."""
     total, done = None, 0
     for count in counts:
@@ -149,10 +164,10 @@ def _on_host(sample: Sample, key: Any, counts: list[int]) -> Iterator[Any]:
         yield _mean(total, count)
 
 
-def _in_program(sample: Sample, key: Any, counts: list[int]) -> Iterator[Any]:
+def _in_program(sample: Sample, key: jax.Array, counts: list[int]) -> Iterator[object]:
     """Under a transform, where a loop in Python would be unrolled."""
 
-    def step(state: Any, _: None) -> tuple[Any, None]:
+    def step(state: State, _: None) -> tuple[State, None]:
         key, kernels = sample(state[0])
         return (key, _add(state[1], kernels)), None
 
@@ -165,9 +180,9 @@ def _in_program(sample: Sample, key: Any, counts: list[int]) -> Iterator[Any]:
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def _add(total: Any, kernels: Any) -> Any:
+def _add(total: object, kernels: object) -> object:
     return jax.tree.map(jnp.add, total, kernels)
 
 
-def _mean(total: Any, count: int) -> Any:
+def _mean(total: object, count: int) -> object:
     return jax.tree.map(lambda summed: summed / count, total)

@@ -4,13 +4,14 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
 from ntkbatch._core import compat, symbolic
 from ntkbatch._core.node import Node
 from ntkbatch._core.traits import Traits
+from ntkbatch._core.types import Shape
 from ntkbatch._empirical import examples, method_choice, methods
 from ntkbatch._empirical.axes import Axes
 from ntkbatch._empirical.examples import Examples, Study, nominal
@@ -38,7 +39,7 @@ class Settings(NamedTuple):
     """The keywords that are cut with the examples."""
 
 
-def full_precision() -> contextlib.AbstractContextManager[Any]:
+def full_precision() -> contextlib.AbstractContextManager[object]:
     """Unless the user has chosen otherwise, the network's own products are not rounded to TF32."""
     if jax.config.jax_default_matmul_precision is not None:  # type: ignore[attr-defined]
         return contextlib.nullcontext()
@@ -61,7 +62,7 @@ class Problem(Node):
     diagonal_axes: tuple[int, ...]
     implementation: NtkImplementation
 
-    def __init__(self, **fields: Any) -> None:
+    def __init__(self, **fields: object) -> None:
         self._set(**fields)
 
     @property
@@ -69,7 +70,7 @@ class Problem(Node):
         parts = self.network.params, self.sets.first, self.sets.second
         return all(part is None or part.is_frozen for part in parts)
 
-    def solve(self, settings: Settings | None = None) -> dict[str, Any]:
+    def solve(self, settings: Settings | None = None) -> dict[str, object]:
         """The kernels by name, each a tree like the network's outputs."""
         with full_precision():
             if settings is None:
@@ -81,7 +82,7 @@ class Problem(Node):
                 settings = settings._replace(studies=self._studies())
             return self._kernels(settings, self.names)
 
-    def solve_uncompiled(self) -> dict[str, Any]:
+    def solve_uncompiled(self) -> dict[str, object]:
         """For a network that needs the values of its inputs, in an `if`, say."""
         with full_precision():
             one, other = (
@@ -96,18 +97,18 @@ class Problem(Node):
         def of(data: Mixed) -> Study:
             return examples.study(self.network, data, self.sets.rows, self.vmap_axes.tree())
 
-        def kind(data: Mixed) -> Any:
+        def kind(data: Mixed) -> object:
             return jax.tree.structure(data), [(x.shape, x.dtype) for x in data.arrays]
 
         first, second = self.sets.first, self.sets.second
-        found = of(first)
-        other = found if second is None or kind(second) == kind(first) else of(second)
-        if found.treedef != other.treedef:
+        one = of(first)
+        other = one if second is None or kind(second) == kind(first) else of(second)
+        if one.treedef != other.treedef:
             raise ValueError(
-                f"The network gives {found.treedef} for x1 but {other.treedef} for x2. Both need "
+                f"The network gives {one.treedef} for x1 but {other.treedef} for x2. Both need "
                 "one structure."
             )
-        return found, other
+        return one, other
 
     def _pair(self, studies: Sequence[Study]) -> tuple[Examples, Examples]:
         first, second = self.sets.keyed()
@@ -116,11 +117,11 @@ class Problem(Node):
             return one, one
         return one, dataclasses.replace(one, data=second, study=studies[1])
 
-    def _axes(self, shapes1: Sequence[Any], shapes2: Sequence[Any]) -> list[Axes]:
+    def _axes(self, shapes1: Sequence[Shape], shapes2: Sequence[Shape]) -> list[Axes]:
         pairs = zip(shapes1, shapes2, strict=True)
         return [Axes.of(shapes, self.trace_axes, self.diagonal_axes) for shapes in pairs]
 
-    def _kernels(self, settings: Settings, names: Sequence[str]) -> dict[str, Any]:
+    def _kernels(self, settings: Settings, names: Sequence[str]) -> dict[str, object]:
         pair = self._pair(settings.studies)
         every, kernels = self._axes(pair[0].shapes, pair[1].shapes), {}
         if "nngp" in names:
@@ -170,7 +171,7 @@ class Problem(Node):
             return self
         data = self.sets.first, self.sets.second or self.sets.first
         sets = self.sets.holding(*map(examples.resized, data, (s.inputs for s in studies), counts))
-        return Problem(**self.__dict__ | {"sets": sets})
+        return self._replace(sets=sets)
 
     def traits(self, memory_limit: int | None) -> Traits:
         """How `batch` may cut this call, whose arrays may be `ShapeDtypeStruct`s."""

@@ -1,6 +1,5 @@
 """The two sets of examples, each with its share of the keywords."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from jax import lax
 
 from ntkbatch._core import arrays, compat
 from ntkbatch._core.node import Node
+from ntkbatch._core.types import PyTree
 from ntkbatch._empirical.finite_network import Network
 from ntkbatch._empirical.mixed import Mixed, is_data, spread
 from ntkbatch._engine.analysis import call
@@ -28,7 +28,7 @@ class Sets(Node):
     pairs: frozenset[str]
 
     def __init__(
-        self, x1: Any, x2: Any, keywords: dict[str, Any], rows: frozenset[str] | None = None
+        self, x1: object, x2: object, keywords: dict[str, Any], rows: frozenset[str] | None = None
     ) -> None:
         """A tile is told its `rows`: another keyword may happen to be as long as its side."""
         if x1 is None:
@@ -52,9 +52,7 @@ class Sets(Node):
         )
 
     def holding(self, first: Mixed, second: Mixed) -> "Sets":
-        other = copy.copy(self)
-        other._set(first=first, second=second)
-        return other
+        return self._replace(first=first, second=second)
 
     def sliced(self, data: Mixed) -> list[bool]:
         """For each array of a set, whether `batch` cuts it."""
@@ -83,7 +81,9 @@ def per_device(network: Network, data: Sets) -> Network:
     return jax.tree.map(lambda x: compat.vary(x, varying), network)
 
 
-def outputs(network: Network, weights: Sequence[Any], data: Mixed, rows: frozenset[str]) -> Any:
+def outputs(
+    network: Network, weights: Sequence[jax.Array], data: Mixed, rows: frozenset[str]
+) -> PyTree:
     """The network's outputs on one set."""
     x, keywords = data.tree()
     return network(weights, x, keywords, rows)

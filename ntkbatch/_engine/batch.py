@@ -3,12 +3,12 @@
 import os
 import pathlib
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 
 from ntkbatch._core import arrays, compat
+from ntkbatch._core.types import PyTree
 from ntkbatch._engine import matvec
 from ntkbatch._engine.disk import store
 from ntkbatch._engine.options import Options
@@ -19,7 +19,7 @@ from ntkbatch._engine.tiler import Tiler
 
 
 def batch(
-    kernel_fn: Callable[..., Any],
+    kernel_fn: Callable[..., object],
     batch_size: int = 0,
     device_count: int = -1,
     store_on_device: bool = True,
@@ -32,8 +32,7 @@ def batch(
 ) -> "BatchedKernel":
     """Returns `kernel_fn` computed in tiles, which a scheduler chooses from measured memory.
 
-    The result takes the arguments of `kernel_fn` and gives its values. It composes with `jit`,
-    `vmap`, `pmap` and `grad`, and keeps to the limit under them.
+    It composes with `jit`, `vmap`, `pmap` and `grad`, and keeps to the limit under them.
 
     Args:
         kernel_fn: Any `f(x1, x2, *args, **kwargs)` in which an entry of the result depends on its
@@ -49,8 +48,18 @@ def batch(
         out: The path of a Zarr store to write tiles to. The same call again resumes.
         progress: Whether to show a bar. "auto" does once a call has taken a few seconds.
 
+    Returns:
+        A function with the arguments and the values of `kernel_fn`, and the methods `plan` and
+        `matvec`.
+
     Raises:
         MemoryBudgetError: From the returned function, if not even one pair of examples fits.
+
+    Example:
+        >>> _, _, kernel_fn = stax.serial(stax.Dense(512), stax.Relu(), stax.Dense(1))
+        >>> batched = nb.batch(kernel_fn, memory_limit="64MiB")
+        >>> batched(jnp.ones((5, 3)), jnp.ones((4, 3)), "ntk").shape
+        (5, 4)
     """
     if not callable(kernel_fn):
         hint = "Pass the network's `kernel_fn`, the last of its three functions."
@@ -72,16 +81,16 @@ class BatchedKernel:
     """What `batch` returns. Call it as you would the kernel function."""
 
     def __init__(
-        self, kernel_fn: Callable[..., Any], options: Options, out: pathlib.Path | None
+        self, kernel_fn: Callable[..., object], options: Options, out: pathlib.Path | None
     ) -> None:
         self.__wrapped__ = kernel_fn
         self.__name__ = getattr(kernel_fn, "__name__", "kernel_fn")
         self._tiler = Tiler(kernel_fn, options, out)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> PyTree:
         return self._tiler(*args, **kwargs)
 
-    def matvec(self, x1: Any, x2: Any, v: Any, *args: Any, **kwargs: Any) -> Any:
+    def matvec(self, x1: object, x2: object, v: object, *args: object, **kwargs: object) -> PyTree:
         """The kernel times `v`, without ever holding the kernel. It is differentiable.
 
         Args:
@@ -93,6 +102,11 @@ class BatchedKernel:
 
         Returns:
             An array of shape (n1, ...), or one for each kernel that was asked for.
+
+        Example:
+            >>> batched, x = nb.batch(lambda a, b: a @ b.T), jnp.ones((3, 2))
+            >>> batched.matvec(x, x, jnp.ones(3)).tolist()
+            [6.0, 6.0, 6.0]
         """
         bound = self._tiler.with_store(None).bind((x1, x2, *args), kwargs)
         layout = bound.tiled.layout
@@ -101,12 +115,20 @@ class BatchedKernel:
             raise TypeError(f"`v` must be an array, but is {type(v).__name__}.")
         return layout.assemble(matvec.products(bound, v, [True] * len(layout.ports)), None)
 
-    def plan(self, *args: Any, **kwargs: Any) -> Plan:
+    def plan(self, *args: object, **kwargs: object) -> Plan:
         """How the call with these arguments would run, without computing the kernel.
 
         Arrays may be given as `jax.ShapeDtypeStruct`, and then count as on the host. This plans
         for the call alone: the plan for a call under `vmap` or `grad` is made later, and
         goes to the logger "ntkbatch".
+
+        Returns:
+            The `Plan`: its strategy, its tile, and the memory that it takes.
+
+        Example:
+            >>> x = jax.ShapeDtypeStruct((100, 3), "float32")
+            >>> nb.batch(stax.Dense(1).kernel_fn, 10, device_count=1).plan(x, None, "ntk").tile
+            (10, 10)
         """
         args, kwargs = jax.tree.map(_stand_in, (args, kwargs))
         bound = self._tiler.bind(args, kwargs, runs=False)
@@ -120,12 +142,12 @@ class BatchedKernel:
         return f"batch({self.__wrapped__!r})"
 
 
-def tiler_of(kernel_fn: Callable[..., Any]) -> Tiler:
+def tiler_of(kernel_fn: Callable[..., object]) -> Tiler:
     """What runs a batched function, or any other with the defaults of `batch`."""
     return (kernel_fn if isinstance(kernel_fn, BatchedKernel) else batch(kernel_fn))._tiler
 
 
-def _stand_in(value: Any) -> Any:
+def _stand_in(value: object) -> object:
     """For a `ShapeDtypeStruct`, an array that takes no memory."""
     if not isinstance(value, jax.ShapeDtypeStruct):
         return value

@@ -11,6 +11,7 @@ import jax
 
 from ntkbatch._core import cache, compat
 from ntkbatch._core.traits import KernelFunction
+from ntkbatch._core.types import PyTree
 from ntkbatch._engine.analysis import call, tiled_call
 from ntkbatch._engine.analysis.tiled_call import Bound
 from ntkbatch._engine.disk import writing
@@ -25,25 +26,25 @@ _JITTED: Any = type(jax.jit(abs))
 class Tiler:
     """Call it as you would `kernel_fn`."""
 
-    kernel_fn: Callable[..., Any]
+    kernel_fn: Callable[..., object]
     options: Options
     out: pathlib.Path | None = None
-    added: dict[str, Any] = dataclasses.field(default_factory=dict)
+    added: dict[str, object] = dataclasses.field(default_factory=dict)
     """Keywords that every call gets."""
     programs: cache.ProgramCache = dataclasses.field(default_factory=cache.ProgramCache)
     """Those of a user's function. Ours share theirs with every function of their structure."""
 
     @functools.cached_property
-    def function(self) -> Callable[..., Any]:
+    def function(self) -> Callable[..., object]:
         """One of our kernel functions from under `jit` and `partial`, or else `kernel_fn`."""
         return _unwrapped(self.kernel_fn)[0]
 
     @functools.cached_property
-    def keywords(self) -> dict[str, Any]:
+    def keywords(self) -> dict[str, object]:
         """What `function` is given in every call."""
         return _unwrapped(self.kernel_fn)[1] | self.added
 
-    def with_function(self, kernel_fn: Callable[..., Any]) -> Self:
+    def with_function(self, kernel_fn: Callable[..., object]) -> Self:
         return dataclasses.replace(self, kernel_fn=kernel_fn, programs=cache.ProgramCache())
 
     def with_options(self, **changes: Any) -> Self:
@@ -52,14 +53,14 @@ class Tiler:
     def with_store(self, out: pathlib.Path | None) -> Self:
         return dataclasses.replace(self.with_options(to_disk=out is not None), out=out)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> PyTree:
         bound = self.bind(args, kwargs)
         if self.out is not None:
             return writing.write(self.out, {}, [bound])
         run = primitive.bind if bound.traced else execution.execute
         return bound.tiled.layout.assemble(run(bound.tiled.job, bound.operands), bound.x1_is_x2)
 
-    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any], runs: bool = True) -> Bound:
+    def bind(self, args: tuple[object, ...], kwargs: dict[str, object], runs: bool = True) -> Bound:
         """The call with these arguments, read and ready to run."""
         function = self.function
         parts = call.split(function, args, self.keywords | kwargs, self._data_names)
@@ -68,26 +69,26 @@ class Tiler:
         if isinstance(function, KernelFunction):
             programs = cache.programs_for(function, jax.tree.structure(function))
         key = self._key(parts, traced)
-        captured: list[Any] = []
-        found = programs.get(key)
-        if found is None:
-            found, captured = tiled_call.draw(parts, self.options, traced)
+        captured: list[jax.Array] = []
+        tiled = programs.get(key)
+        if tiled is None:
+            tiled, captured = tiled_call.build(parts, self.options, traced)
             # What was learnt by running a function holds only for the arguments that it ran with.
-            ran = found.job.untraceable and call.Role.SHARED in parts.form.roles
+            ran = tiled.job.untraceable and call.Role.SHARED in parts.form.roles
             if key is not None and not captured and not ran:
-                programs[key] = found
+                programs[key] = tiled
         if traced and self.out is not None:
             raise ValueError(
                 "`out=` writes to disk, which cannot be done under `jit`, `vmap` or `grad`. Call "
                 "it outside them; for many networks, use `sweep(..., out=...)`."
             )
-        operands, x1_is_x2 = found.operands(parts, captured, runs)
-        return Bound(parts, found, operands, x1_is_x2, traced)
+        operands, x1_is_x2 = tiled.operands(parts, captured, runs)
+        return Bound(parts, tiled, operands, x1_is_x2, traced)
 
-    def _key(self, parts: call.Call, traced: bool) -> Hashable | None:
+    def _key(self, parts: call.Call, traced: bool) -> tuple[object, ...] | None:
         key = parts.key()
         context = compat.tracing_context(), device_of(*parts.operands), parts.is_pinned()
-        return key and (key, self.options, traced, context)
+        return None if key is None else (key, self.options, traced, context)
 
     def _data_names(self) -> tuple[str, str]:
         try:
@@ -98,10 +99,10 @@ class Tiler:
         return ("x1", "x2") if len(names) < 2 or "x1" in names else (names[0], names[1])
 
 
-def _unwrapped(function: Any) -> tuple[Any, dict[str, Any]]:
+def _unwrapped(function: Callable[..., object]) -> tuple[Callable[..., object], dict[str, object]]:
     """One of our kernel functions from under `jit` and `partial`, or else `function` itself."""
     inner: Any = function
-    keywords: dict[str, Any] = {}
+    keywords: dict[str, object] = {}
     while not isinstance(inner, KernelFunction):
         if isinstance(inner, functools.partial) and not inner.args:
             keywords = inner.keywords | keywords

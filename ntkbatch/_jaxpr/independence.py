@@ -8,9 +8,9 @@ import numpy as np
 from jax.extend.core import Literal
 
 from ntkbatch._core import compat
-from ntkbatch._jaxpr import links
+from ntkbatch._jaxpr import equations, links
 
-_CALLS = links.CALLS | {"custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr"}
+_CALLS = equations.CALLS | {"custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr"}
 _MIXING = links.REDUCTIONS | links.CUMULATIVE | {"dot_general", "sort"}
 _REARRANGING = {"broadcast_in_dim", "reshape", "slice", "squeeze", "transpose"}
 
@@ -56,9 +56,9 @@ def follow(jaxpr: Any, given: Sequence[Fact], count: int) -> list[Fact]:
 def _results(eqn: Any, facts: list[Fact], count: int) -> list[Fact]:
     name = eqn.primitive.name
     if name in _CALLS:
-        return follow(links.inner_jaxpr(eqn.params)[0], facts, count)
+        return follow(equations.inner_jaxpr(eqn.params)[0], facts, count)
     carriers = [index for index, fact in enumerate(facts) if fact.axis is not None]
-    if name == "scan" and len(links.inner_jaxpr(eqn.params)[0].outvars) == len(eqn.outvars):
+    if name == "scan" and len(equations.inner_jaxpr(eqn.params)[0].outvars) == len(eqn.outvars):
         return _scan(eqn.params, facts, count)
     if name == "cond" and facts[0].axis is None:
         branches = [follow(branch.jaxpr, facts[1:], count) for branch in eqn.params["branches"]]
@@ -111,7 +111,7 @@ def _scan(params: dict[str, Any], facts: list[Fact], count: int) -> list[Fact]:
         raise Unproven("a loop runs over the examples")
     carry, steps = facts[start:end], [shifted(fact, -1) for fact in facts[end:]]
     while True:
-        results = follow(links.inner_jaxpr(params)[0], [*facts[:start], *carry, *steps], count)
+        results = follow(equations.inner_jaxpr(params)[0], [*facts[:start], *carry, *steps], count)
         merged = list(map(_either, carry, results))
         if merged == carry:
             return [*carry, *(shifted(fact, 1) for fact in results[len(carry) :])]

@@ -6,9 +6,10 @@ slice reads whole. Slice i of the result then depends on slice i of the linked o
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
-Shape = tuple[int, ...]
+from ntkbatch._core.types import Shape
+from ntkbatch._jaxpr.equations import Params
+
 Links = dict[int, tuple[int | None, ...]]
 
 ELEMENTWISE = frozenset(
@@ -23,22 +24,12 @@ REDUCTIONS = frozenset(
     {"argmax", "argmin", *(f"reduce_{op}" for op in ("and", "max", "min", "or", "prod", "sum"))}
 )
 CUMULATIVE = frozenset({"cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"})
-CALLS = frozenset({"checkpoint", "closed_call", "core_call", "jit", "pjit", "remat", "remat2"})
-"""Primitives that only run the jaxpr that they hold."""
 _WINDOWS = frozenset(
     {"select_and_gather_add", *(f"reduce_window_{op}" for op in ("max", "min", "sum"))}
 )
 
 
-def inner_jaxpr(params: dict[str, Any]) -> tuple[Any, Sequence[Any]]:
-    """The jaxpr that a call or a loop holds, and its constants."""
-    held = next(params[name] for name in ("jaxpr", "call_jaxpr", "fun_jaxpr") if name in params)
-    return getattr(held, "jaxpr", held), getattr(held, "consts", ())
-
-
-def links(
-    name: str, params: dict[str, Any], shapes: Sequence[Shape], result: Shape, count: int
-) -> Links:
+def links(name: str, params: Params, shapes: Sequence[Shape], result: Shape, count: int) -> Links:
     """The links of one operation, or none if it is unknown.
 
     `count` is the number of examples. An axis may hold several consecutive entries for each.
@@ -56,7 +47,7 @@ def links(
     return {a: tuple(a if s else None for s in shapes) for a in every if a not in touched}
 
 
-def _touched(name: str, params: dict[str, Any], shapes: Sequence[Shape], result: Shape) -> Any:
+def _touched(name: str, params: Params, shapes: Sequence[Shape], result: Shape) -> set[int] | None:
     """For an operation that keeps its axes in place, those along which it moves entries."""
     if name in CUMULATIVE or name == "split":
         return {params["axis"]}
@@ -83,14 +74,14 @@ def _touched(name: str, params: dict[str, Any], shapes: Sequence[Shape], result:
 
 
 def _reshape(shape: Shape, result: Shape, count: int) -> Links:
-    def starts(sizes: Shape) -> dict[Any, int]:
+    def starts(sizes: Shape) -> dict[int, int]:
         return {math.prod(sizes[:a]): a for a, size in enumerate(sizes) if size % count == 0}
 
     before = starts(shape)
     return {axis: (before[start],) for start, axis in starts(result).items() if start in before}
 
 
-def _broadcast(params: dict[str, Any], shapes: Sequence[Shape], result: Shape) -> Links:
+def _broadcast(params: Params, shapes: Sequence[Shape], result: Shape) -> Links:
     source = {
         axis: own
         for own, axis in enumerate(params["broadcast_dimensions"])
@@ -100,44 +91,44 @@ def _broadcast(params: dict[str, Any], shapes: Sequence[Shape], result: Shape) -
 
 
 def _dropping(key: str) -> Callable[..., Links]:
-    def rule(params: dict[str, Any], shapes: Sequence[Shape], result: Shape) -> Links:
+    def rule(params: Params, shapes: Sequence[Shape], result: Shape) -> Links:
         dropped = params[key] if key != "axis" else (params[key],)
         return dict(enumerate((axis,) for axis in others(len(shapes[0]), dropped)))
 
     return rule
 
 
-def _stack(params: dict[str, Any], shapes: Sequence[Shape], result: Shape) -> Links:
+def _stack(params: Params, shapes: Sequence[Shape], result: Shape) -> Links:
     kept = others(len(result), (params["axis"],))
     return {axis: (own,) * len(shapes) for own, axis in enumerate(kept)}
 
 
-def _dot(params: dict[str, Any], shapes: Sequence[Shape], result: Shape) -> Links:
+def _dot(params: Params, shapes: Sequence[Shape], result: Shape) -> Links:
     summed, batch = params["dimension_numbers"]
     left, right = (others(len(shapes[i]), (*summed[i], *batch[i])) for i in (0, 1))
     pairs = [*zip(*batch, strict=True), *((a, None) for a in left), *((None, a) for a in right)]
     return dict(enumerate(pairs))
 
 
-def _convolution(params: dict[str, Any], shapes: Sequence[Shape], result: Shape) -> Links:
+def _convolution(params: Params, shapes: Sequence[Shape], result: Shape) -> Links:
     inputs, _, outputs = params["dimension_numbers"]
     return {outputs[0]: (inputs[0], None)} if params["batch_group_count"] == 1 else {}
 
 
-def _gather(params: dict[str, Any], shapes: Sequence[Shape], result: Shape) -> Links:
+def _gather(params: Params, shapes: Sequence[Shape], result: Shape) -> Links:
     numbers, table = params["dimension_numbers"], shapes[0]
     partner = dict(
         zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True)
     )
-    found: Links = {
+    linked: Links = {
         axis: (partner.get(own), own)
         for own, axis in enumerate(others(len(result), numbers.offset_dims))
     }
     sliced = others(len(table), (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims))
     for own, axis in zip(sliced, numbers.offset_dims, strict=True):
         if result[axis] == table[own]:
-            found[axis] = own, None
-    return found
+            linked[axis] = own, None
+    return linked
 
 
 def others(rank: int, axes: Sequence[int]) -> list[int]:

@@ -8,7 +8,7 @@ Tangent Kernel".
 """
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -30,26 +30,26 @@ def jacobian(tape: Tape, seed: Local, count: int, may_spread: bool) -> list[Dens
     if isinstance(tape.output, Slot):
         pending[tape.output].append(seed)
 
-    def take(slot: Slot) -> Any:
+    def take(slot: Slot) -> Term | None:
         return terms.total(pending.pop(slot), count) if slot in pending else None
 
     for step in reversed(tape.steps):
         given = list(map(take, step.results))
         if all(term is None for term in given):
             continue
-        found = _compact(step, given, count)
-        if found is None:
+        operands = _compact(step, given, count)
+        if operands is None:
             if not may_spread and any(isinstance(term, Local) for term in given):
                 raise Spreads
             full = [term and terms.unscaled(terms.dense(term, count)) for term in given]
-            found = list(map(Dense, _transposed(step, full, 2)))
-        for slot, term in zip(step.slots, found, strict=True):
+            operands = list(map(Dense, _transposed(step, full, 2)))
+        for slot, term in zip(step.slots, operands, strict=True):
             pending[slot].append(term)
     results = map(take, tape.inputs)
     return [terms.dense(term, count) if isinstance(term, Local) else term for term in results]
 
 
-def _compact(step: Step, given: list[Any], count: int) -> Sequence[Term] | None:
+def _compact(step: Step, given: Sequence[Term | None], count: int) -> Sequence[Term] | None:
     """The terms of a step's operands, if a rule gives them without the full form."""
     term = next(term for term in given if term is not None)
     if step.name in ("add", "add_any"):
@@ -82,12 +82,14 @@ def _viewed(step: Step, term: Outer) -> Outer:
     return term
 
 
-def _local(step: Step, given: list[Any], term: Local, count: int) -> Sequence[Term] | None:
+def _local(
+    step: Step, given: Sequence[Term | None], term: Local, count: int
+) -> Sequence[Term] | None:
     axes: list[int | None] = [None] * len(step.slots)
     link = None
     if term.axis is not None:
-        found = links.links(step.name, step.params, step.shapes, step.results[0].shape, count)
-        if (link := found.get(term.axis)) is None:
+        linked = links.links(step.name, step.params, step.shapes, step.results[0].shape, count)
+        if (link := linked.get(term.axis)) is None:
             return None
         axes = [a for a, x in zip(link, step.operands, strict=True) if isinstance(x, Slot)]
     shared = step.slots[0].is_parameter if link is None else None in axes
@@ -102,7 +104,7 @@ def _local(step: Step, given: list[Any], term: Local, count: int) -> Sequence[Te
     return list(map(Local, values, axes))
 
 
-def _summed(step: Step, cotangents: Any, scale: Any) -> Dense:
+def _summed(step: Step, cotangents: jax.Array, scale: terms.Scale) -> Dense:
     """The term for an array that is broadcast over the examples: a bias, or a scale."""
     shape, placed = step.slots[0].shape, step.params["broadcast_dimensions"]
     kept = [axis for axis, size in zip(placed, shape, strict=True) if size != 1]
@@ -110,8 +112,8 @@ def _summed(step: Step, cotangents: Any, scale: Any) -> Dense:
     return Dense(cotangents.sum(axes).reshape(*cotangents.shape[:2], *shape), scale)
 
 
-def _transposed(step: Step, given: list[Any], leading: int) -> Sequence[Any]:
-    def pull(values: list[Any]) -> Sequence[Any]:
+def _transposed(step: Step, given: Sequence[Any], leading: int) -> Sequence[jax.Array]:
+    def pull(values: list[jax.Array | None]) -> Sequence[jax.Array]:
         some = next(x for x in values if x is not None)
         return step.transposed(
             [
@@ -122,7 +124,7 @@ def _transposed(step: Step, given: list[Any], leading: int) -> Sequence[Any]:
             ]
         )
 
-    mapped: Any = pull
+    mapped: Callable[..., Sequence[jax.Array]] = pull
     for _ in range(leading):
         mapped = jax.vmap(mapped)
     return mapped([term and term.value for term in given])

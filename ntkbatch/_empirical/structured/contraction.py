@@ -7,10 +7,10 @@ share has shape (d, p, a, q, b).
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from ntkbatch._core import symbolic
@@ -30,7 +30,7 @@ _FEW_LOOKUPS = 4
 class Contraction:
     blocks: tuple[tuple[int, ...], tuple[int, ...]]
     """(d, p, c) and (d, q, c)"""
-    dtype: Any
+    dtype: np.dtype
     room: int
     """The bytes that one intermediate array should keep to."""
 
@@ -145,8 +145,8 @@ class Contraction:
             used = jnp.sort(ids)
             places = jnp.searchsorted(used, ids)
             table = jax.ops.segment_sum(jnp.swapaxes(cotangents[:, 0], 0, 1), places, len(ids))
-            found = jnp.minimum(jnp.searchsorted(used, first.inputs), len(ids) - 1)
-            rows = jnp.where((used[found] == first.inputs)[:, :, None, None], table[found], 0)
+            matches = jnp.minimum(jnp.searchsorted(used, first.inputs), len(ids) - 1)
+            rows = jnp.where((used[matches] == first.inputs)[:, :, None, None], table[matches], 0)
             return einsum("dpcatj,atdqcj->dpaq", left, self._split(rows, 1, 2))
 
         def share(second: Outer) -> Array:

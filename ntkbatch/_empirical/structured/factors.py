@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -12,9 +11,12 @@ from ntkbatch._empirical.structured.tape import Slot, Step
 from ntkbatch._empirical.structured.terms import Outer
 from ntkbatch._jaxpr.links import others
 
+Factors = tuple[Array, Array, int, terms.Frame]
+"""The inputs, cotangents, width and frame of an `Outer`."""
+
 
 def factored(
-    step: Step, cotangents: Array, scale: Any, link: Sequence[int | None] | None
+    step: Step, cotangents: Array, scale: terms.Scale, link: Sequence[int | None] | None
 ) -> Outer | None:
     """The term for the weights of `step`, or None if it has no such form.
 
@@ -28,15 +30,15 @@ def factored(
         return None
     axis = None if link is None else link[1 - position]
     other = terms.by_example(jnp.asarray(step.operands[1 - position]), axis, cotangents.shape[1])
-    found = rule(step, other, cotangents, position)
-    return found and Outer(found[0], found[1], scale, *found[2:])
+    factors = rule(step, other, cotangents, position)
+    return None if factors is None else Outer(*factors[:2], scale, *factors[2:])
 
 
 def _shifted(by: int, *groups: Sequence[int]) -> list[list[int]]:
     return [[axis + by for axis in group] for group in groups]
 
 
-def _dot(step: Step, inputs: Array, cotangents: Array, own: int) -> Any:
+def _dot(step: Step, inputs: Array, cotangents: Array, own: int) -> Factors:
     summed, batch = step.params["dimension_numbers"]
     shape, other = step.shapes[own], 1 - own
     free = [others(len(step.shapes[i]), (*summed[i], *batch[i])) for i in (0, 1)]
@@ -48,7 +50,7 @@ def _dot(step: Step, inputs: Array, cotangents: Array, own: int) -> Any:
     return inputs, terms.merged(cotangents, [0], [1], *groups), inputs.shape[-1], frame
 
 
-def _convolution(step: Step, inputs: Array, cotangents: Array, own: int) -> Any:
+def _convolution(step: Step, inputs: Array, cotangents: Array, own: int) -> Factors | None:
     params, shape = step.params, step.shapes[own]
     if params["batch_group_count"] != 1:
         return None
@@ -79,7 +81,7 @@ def _convolution(step: Step, inputs: Array, cotangents: Array, own: int) -> Any:
     return patches, jnp.swapaxes(cotangents, 2, 3), patches.shape[-1], frame
 
 
-def _lookup(step: Step, indices: Array, cotangents: Array, own: int) -> Any:
+def _lookup(step: Step, indices: Array, cotangents: Array, own: int) -> Factors | None:
     numbers, sizes = step.params["dimension_numbers"], step.params["slice_sizes"]
     shape = step.shapes[own]
     chosen = [axis for axis, size in enumerate(shape) if sizes[axis] != size]

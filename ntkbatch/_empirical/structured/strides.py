@@ -4,21 +4,23 @@ XLA transposes a stride by putting zeros between the entries, and then multiplie
 """
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from ntkbatch._core.division import ceil_div
+from ntkbatch._core.types import Shape
+from ntkbatch._jaxpr.equations import Params
 
 
-def is_plain_and_strided(params: dict[str, Any]) -> bool:
+def is_plain_and_strided(params: Params) -> bool:
     rest = *params["lhs_dilation"], *params["rhs_dilation"]
     groups = params["feature_group_count"], params["batch_group_count"]
     return max(params["window_strides"], default=1) > 1 and max(*rest, *groups) == 1
 
 
-def convolve(x: Array, filters: Array, params: dict[str, Any], result: Any) -> Array:
+def convolve(x: Array, filters: Array, params: Params, result: Shape) -> Array:
     """Moves the positions within each stride into the channels, of the input and filters alike."""
     into, own, out = params["dimension_numbers"]
     strides, rank = params["window_strides"], x.ndim - 2
@@ -26,7 +28,7 @@ def convolve(x: Array, filters: Array, params: dict[str, Any], result: Any) -> A
     taps = list(map(ceil_div, windows, strides))
     phases = list(map(min, windows, strides))
 
-    def folded(array: Array, spec: Any, lows: list[int], lengths: list[int]) -> Array:
+    def folded(array: Array, spec: Sequence[int], lows: list[int], lengths: list[int]) -> Array:
         array = array.transpose(spec[0], *spec[2:], spec[1])
         spatial = zip(lows, lengths, strides, array.shape[1:], strict=False)
         margins = [(low, n * stride - low - size, 0) for low, n, stride, size in spatial]
@@ -39,7 +41,7 @@ def convolve(x: Array, filters: Array, params: dict[str, Any], result: Any) -> A
         array = array.transpose(0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), 2 * rank + 1)
         return array.reshape(first, *lengths, math.prod(phases) * channels)
 
-    lengths = [result.shape[axis] + count - 1 for axis, count in zip(out[2:], taps, strict=True)]
+    lengths = [result[axis] + count - 1 for axis, count in zip(out[2:], taps, strict=True)]
     last = (0, rank + 1, *range(1, rank + 1))
     return lax.conv_general_dilated(
         folded(x, into, [low for low, _ in params["padding"]], lengths),

@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax import lax
-from jax.extend.core import Literal
+from jax import Array, lax
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 
 from ntkbatch._core import compat
+from ntkbatch._core.types import Shape
 from ntkbatch._empirical.structured import strides
-from ntkbatch._jaxpr import links
+from ntkbatch._jaxpr import equations, links
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -23,14 +24,17 @@ class Slot:
     """Whether it is one parameter's tangent, at most rearranged and scaled."""
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> Shape:
         return self.aval.shape
 
 
+Value = Slot | Array
+
+
 class Step(NamedTuple):
-    primitive: Any
-    params: dict[str, Any]
-    operands: list[Any]
+    primitive: Primitive
+    params: equations.Params
+    operands: list[Value]
     """Slots, and values from the forward pass."""
     results: list[Slot]
 
@@ -43,7 +47,7 @@ class Step(NamedTuple):
         return [operand for operand in self.operands if isinstance(operand, Slot)]
 
     @property
-    def shapes(self) -> list[tuple[int, ...]]:
+    def shapes(self) -> list[Shape]:
         return [getattr(operand, "shape", ()) for operand in self.operands]
 
     @property
@@ -72,24 +76,24 @@ class Step(NamedTuple):
         plain = "convert_element_type", "copy", "name", "sharding_constraint", "transpose"
         return self.name in plain or self.is_reshape or self.is_scaling
 
-    def transposed(self, cotangents: Sequence[Any]) -> Sequence[Any]:
+    def transposed(self, cotangents: Sequence[Array]) -> Sequence[Array]:
         """The cotangents of `slots`, from those of `results`."""
 
-        def apply(*tangents: Any) -> list[Any]:
+        def apply(*tangents: Array) -> list[Array]:
             given = iter(tangents)
             values = [next(given) if isinstance(x, Slot) else x for x in self.operands]
             convolves = self.name == "conv_general_dilated" and isinstance(self.operands[0], Slot)
             if convolves and strides.is_plain_and_strided(self.params):
-                return [strides.convolve(values[0], values[1], self.params, self.results[0])]
+                return [strides.convolve(values[0], values[1], self.params, self.results[0].shape)]
             return compat.bind(self.primitive, values, self.params)
 
         return jax.linear_transpose(apply, *(slot.aval for slot in self.slots))(list(cotangents))
 
 
-def _recomputes(jaxpr: Any) -> bool:
-    calls = (eqn for eqn in jaxpr.eqns if eqn.primitive.name in links.CALLS)
+def _recomputes(jaxpr: Jaxpr) -> bool:
+    calls = (eqn for eqn in jaxpr.eqns if eqn.primitive.name in equations.CALLS)
     return any(
-        "prevent_cse" in eqn.params or _recomputes(links.inner_jaxpr(eqn.params)[0])
+        "prevent_cse" in eqn.params or _recomputes(equations.inner_jaxpr(eqn.params)[0])
         for eqn in calls
     )
 
@@ -97,7 +101,7 @@ def _recomputes(jaxpr: Any) -> bool:
 class Tape:
     """The linearization of a function from a list of arrays to one array."""
 
-    def __init__(self, function: Callable[[list[Any]], Any], weights: list[Any]) -> None:
+    def __init__(self, function: Callable[[list[Array]], Array], weights: list[Array]) -> None:
         closed = jax.make_jaxpr(jax.linearize(function, weights)[1])(weights)
         self.steps: list[Step] = []
         if _recomputes(closed.jaxpr):
@@ -108,36 +112,25 @@ class Tape:
         self.inputs = [Slot(aval, True) for aval in closed.in_avals]
         (self.output,) = self._record(closed.jaxpr, closed.consts, self.inputs)
 
-    def _record(self, jaxpr: Any, consts: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
-        known = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *operands), strict=True))
+    def _record(
+        self, jaxpr: Jaxpr, consts: Sequence[Value], operands: Sequence[Value]
+    ) -> list[Value]:
+        return equations.interpret(jaxpr, consts, operands, self._apply)
 
-        def read(atoms: Sequence[Any]) -> list[Any]:
-            return [atom.val if isinstance(atom, Literal) else known[atom] for atom in atoms]
-
-        for eqn in jaxpr.eqns:
-            values = read(eqn.invars)
-            if eqn.primitive.name in links.CALLS:
-                results = self._record(*links.inner_jaxpr(eqn.params), values)
-            elif not any(isinstance(value, Slot) for value in values):
-                results = compat.bind(eqn.primitive, values, eqn.params)
-            else:
-                avals = [var.aval for var in eqn.outvars]
-                if eqn.primitive.name in links.ELEMENTWISE:
-                    values = [self._broadcast(value, avals[0].shape) for value in values]
-                results = self._append(eqn.primitive, eqn.params, values, avals)
-            known.update(zip(eqn.outvars, results, strict=True))
-        return read(jaxpr.outvars)
-
-    def _append(
-        self, primitive: Any, params: dict[str, Any], operands: list[Any], avals: list[Any]
-    ) -> list[Slot]:
-        step = Step(primitive, params, operands, [Slot(aval) for aval in avals])
+    def _apply(self, eqn: JaxprEqn, values: list[Value]) -> Sequence[Value]:
+        if eqn.primitive.name in equations.CALLS:
+            return self._record(*equations.inner_jaxpr(eqn.params), values)
+        if not any(isinstance(value, Slot) for value in values):
+            return compat.bind(eqn.primitive, values, eqn.params)
+        if eqn.primitive.name in links.ELEMENTWISE:
+            values = [self._broadcast(x, equations.shapes_of(eqn.outvars)[0]) for x in values]
+        step = Step(eqn.primitive, eqn.params, values, [Slot(var.aval) for var in eqn.outvars])
         if step.is_view and step.slots[0].is_parameter:
-            step = step._replace(results=[Slot(avals[0], True)])
+            step = step._replace(results=[Slot(eqn.outvars[0].aval, True)])
         self.steps.append(step)
         return step.results
 
-    def _broadcast(self, value: Any, shape: tuple[int, ...]) -> Any:
+    def _broadcast(self, value: Value, shape: Shape) -> Value:
         """Makes an implicit broadcast a step of its own, so that one rule serves them all."""
         if not isinstance(value, Slot) or value.shape == shape:
             return value

@@ -6,8 +6,8 @@ full, an array of shape (O, n, *shape). Each form is that array divided by the s
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,8 @@ from jax import Array, lax
 from ntkbatch._core.node import Node
 
 einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+Scale = Array | None
+"""A scalar, or None for 1."""
 Axes = Sequence[int]
 Frame = tuple[tuple[tuple[int, ...], tuple[int, ...]], ...]
 """Reshapes, each followed by a transpose."""
@@ -24,7 +26,7 @@ Frame = tuple[tuple[tuple[int, ...], tuple[int, ...]], ...]
 class Dense(NamedTuple):
     value: Array
     """(O, n, *shape)"""
-    scale: Any = None
+    scale: Scale = None
 
 
 class Local(NamedTuple):
@@ -34,7 +36,7 @@ class Local(NamedTuple):
     """(O, *shape)"""
     axis: int | None
     """None if there is one example."""
-    scale: Any = None
+    scale: Scale = None
 
 
 class Outer(Node):
@@ -49,26 +51,23 @@ class Outer(Node):
     """(n, G, T, I), or (n, T) for a look-up"""
     cotangents: Array
     """(O, n, G, T, J)"""
-    scale: Any
+    scale: Scale
     width: int
     """I"""
     frame: Frame
     """From (G, J, I) to the shape of the array."""
 
     def __init__(
-        self, inputs: Array, cotangents: Array, scale: Any, width: int, frame: Frame
+        self, inputs: Array, cotangents: Array, scale: Scale, width: int, frame: Frame
     ) -> None:
         self._set(inputs=inputs, cotangents=cotangents, scale=scale, width=width, frame=frame)
-
-    def _replace(self, **changes: Any) -> "Outer":
-        return Outer(**(self.__dict__ | changes))
 
     @property
     def is_lookup(self) -> bool:
         return self.inputs.ndim == 2
 
     @property
-    def layout(self) -> Any:
+    def layout(self) -> Hashable:
         """Equal for terms whose factors mean the same entries of the array."""
         _, _, groups, _, columns = self.cotangents.shape
         return self.is_lookup, groups, columns, self.width, self.frame
@@ -86,16 +85,18 @@ class Outer(Node):
 
 
 Term = Dense | Local | Outer
+Form = TypeVar("Form", bound=Term)
 
 
-def scaled(value: Array, scale: Any) -> Array:
+def scaled(value: Array, scale: Scale) -> Array:
     return value if scale is None else value * jnp.asarray(scale).astype(value.dtype)
 
 
-def unscaled(term: Any) -> Any:
+def unscaled(term: Form) -> Form:
     """The same term with its scale multiplied in."""
     field = "cotangents" if isinstance(term, Outer) else "value"
-    return term._replace(scale=None, **{field: scaled(getattr(term, field), term.scale)})
+    changes: dict[str, Any] = {"scale": None, field: scaled(getattr(term, field), term.scale)}
+    return cast(Form, term._replace(**changes))
 
 
 def by_example(value: Array, axis: int | None, count: int) -> Array:
@@ -136,16 +137,17 @@ def total(terms: Sequence[Term], count: int) -> Term:
     first = terms[0]
     if len(terms) == 1:
         return first
-    if isinstance(first, Outer) and all(getattr(t, "layout", 0) == first.layout for t in terms):
+    outers = [t for t in terms if isinstance(t, Outer)]
+    if len(outers) == len(terms) and all(t.layout == outers[0].layout for t in outers):
         # A weight that is used again has more positions.
-        outers = list(map(unscaled, terms))
+        outers = list(map(unscaled, outers))
         return outers[0]._replace(
-            inputs=jnp.concatenate([t.inputs for t in outers], 1 if first.is_lookup else 2),
+            inputs=jnp.concatenate([t.inputs for t in outers], 1 if outers[0].is_lookup else 2),
             cotangents=jnp.concatenate([t.cotangents for t in outers], 3),
         )
     if not all(isinstance(t, Local) and t.axis == getattr(first, "axis", -1) for t in terms):
         terms = [dense(term, count) for term in terms]
-    parts = list(map(unscaled, terms))
+    parts = [unscaled(term) for term in terms if not isinstance(term, Outer)]
     return parts[0]._replace(value=functools.reduce(jnp.add, (part.value for part in parts)))
 
 

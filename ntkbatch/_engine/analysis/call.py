@@ -3,17 +3,25 @@
 import dataclasses
 import enum
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 import jax
 import numpy as np
 
 from ntkbatch._core import arrays
 from ntkbatch._core.covariance import with_size
+from ntkbatch._core.kernel import Kernel
 from ntkbatch._core.traits import KernelFunction
+from ntkbatch._core.types import AnyArray, Shape, TreeDef
 
 # Tuples under these keywords are never (for x1, for x2) pairs, whatever their shapes.
 _NEVER_SLICED = ("params", "rng")
+
+Value = TypeVar("Value")
+Flag = bool | np.bool_ | jax.Array
+"""A truth value, which may be traced."""
+_Side = tuple[jax.Array, jax.Array | None]
+"""The covariances and the mask of one set of a `Kernel`."""
 
 
 class Role(enum.IntEnum):
@@ -27,14 +35,14 @@ class Role(enum.IntEnum):
 
 class _Static(NamedTuple):
     kind: type  # So that 1, 1.0 and True are different keys.
-    value: Any
+    value: object
 
 
 @dataclasses.dataclass(frozen=True)
 class Form:
     """All that is static in a call. With the arrays, it rebuilds the call for any tile."""
 
-    treedef: Any
+    treedef: TreeDef
     statics: tuple[_Static | None, ...]
     roles: tuple[Role, ...]
     names: tuple[str | None, str | None]
@@ -48,8 +56,8 @@ class Form:
     from_kernel: bool
 
     def arguments(
-        self, operands: Sequence[Any], alone: bool, on_diagonal: Any = True
-    ) -> tuple[Any, list[Any], dict[str, Any]]:
+        self, operands: Sequence[object], alone: bool, on_diagonal: Flag = True
+    ) -> tuple[KernelFunction | None, list[object], dict[str, object]]:
         """Our kernel function (or None) and the arguments, with x2 left out if `alone`."""
         shared, (x1, first), (x2, second), pairwise = self._groups(operands)
         function, args, kwargs, kernel = shared
@@ -64,36 +72,36 @@ class Form:
         kwargs.update((name, x) for x, name in zip(data, self.names, strict=True) if name)
         return function, [*positional, *args], kwargs
 
-    def sets(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    def sets(self, operands: Sequence[object]) -> tuple[list[AnyArray], list[AnyArray]]:
         """The arrays of x1 and of x2, without the keywords that are sliced with them."""
         _, (x1, _), (x2, _), _ = self._groups(operands)
         return jax.tree.leaves(x1), jax.tree.leaves(x2)
 
-    def _groups(self, operands: Sequence[Any]) -> Any:
+    def _groups(self, operands: Sequence[object]) -> Any:
         values = iter(operands)
         leaves = [next(values) if static is None else static.value for static in self.statics]
         return self.treedef.unflatten(leaves)
 
-    def with_role(self, role: Role, values: Sequence[Any]) -> list[Any]:
+    def with_role(self, role: Role, values: Sequence[Value]) -> list[Value]:
         return [value for value, own in zip(values, self.roles, strict=True) if own == role]
 
-    def kernels(self, operands: Sequence[Any]) -> list[Any]:
+    def kernels(self, operands: Sequence[object]) -> list[Kernel]:
         """The kernels that were given as input, if any were."""
         if not self.from_kernel:
             return []
         _, args, kwargs = self.arguments(operands, self.alone)
         return kernels_in(args[0] if self.names[0] is None else kwargs[self.names[0]])
 
-    def static_values(self) -> list[Any]:
+    def static_values(self) -> list[object]:
         return [static.value for static in self.statics if static is not None]
 
 
 class Call(NamedTuple):
     form: Form
     operands: list[Any]
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    function: Callable[..., object]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
     """With `args`, the arguments after x1 and x2 as they were given."""
 
     def key(self) -> Hashable | None:
@@ -120,32 +128,32 @@ class Call(NamedTuple):
         )
 
 
-def _is_mutable(value: Any) -> bool:
+def _is_mutable(value: object) -> bool:
     return type(value).__hash__ is object.__hash__ and not callable(value)
 
 
-def _type_key(operand: Any) -> Any:
+def _type_key(operand: object) -> object:
     if type(operand) is float:
         return float
     if isinstance(operand, jax.core.Tracer):
         return operand.aval
     if isinstance(operand, jax.Array):
         return operand.shape, operand.dtype, getattr(operand, "weak_type", False)
-    return (operand.shape, operand.dtype) if hasattr(operand, "shape") else type(operand)
+    return getattr(operand, "shape", None), getattr(operand, "dtype", type(operand))
 
 
 def split(
-    function: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
+    function: Callable[..., object],
+    args: Sequence[object],
+    kwargs: dict[str, object],
     data_names: Callable[[], tuple[str, str]],
 ) -> Call:
     """Sorts the arguments by role. `data_names` gives the function's own names for x1 and x2."""
     kwargs = dict(kwargs)
     (x1, x2), names = _take_data(args, kwargs, data_names)
-    ours = kernel = pairwise = None
+    own = kernel = pairwise = None
     if isinstance(function, KernelFunction):
-        ours, names = function._packed(x1, x2, *args[2:], **kwargs), (None, None)
+        own, names = function._packed(x1, x2, *args[2:], **kwargs), (None, None)
     given = dict(kwargs)
     if kernels := kernels_in(whole := x1):
         if x2 is not None:
@@ -157,21 +165,21 @@ def split(
         alone = x2 is None
         x1 = arrays.as_examples(x1, "x1")
         x2 = x1 if alone else arrays.as_examples(x2, "x2")
-    pairs = {
+    pairs: dict[str, Any] = {
         name: kwargs.pop(name)
         for name, value in list(kwargs.items())
         if is_pair(name, value, x1, x2, alone)
     }
-    if ours is not None and kernel is None:
-        x1, x2 = [ours._examples(x1)] * 2 if x2 is x1 else map(ours._examples, (x1, x2))
+    if own is not None and kernel is None:
+        x1, x2 = [own._examples(x1)] * 2 if x2 is x1 else map(own._examples, (x1, x2))
     half_pairs = frozenset(name for name, pair in pairs.items() if pair[1] is None)
     first = {name: arrays.as_examples(pair[0], name) for name, pair in pairs.items()}
     second = {
         name: first[name] if b is None or b is a else arrays.as_examples(b, name)
         for name, (a, b) in pairs.items()
     }
-    groups = ((ours, tuple(args[2:]), kwargs, kernel), (x1, first), (x2, second), pairwise)
-    treedef: Any
+    groups = ((own, tuple(args[2:]), kwargs, kernel), (x1, first), (x2, second), pairwise)
+    treedef: TreeDef
     leaves, treedef = jax.tree.flatten(groups)
     sizes = [child.num_leaves for child in treedef.children()]
     hyperparameters = treedef.children()[0].children()[0].num_leaves
@@ -197,13 +205,13 @@ def split(
     return Call(form, operands, function, tuple(args[2:]), given)
 
 
-def _is_data(leaf: Any) -> bool:
+def _is_data(leaf: object) -> bool:
     return arrays.is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
 
 
 def _take_data(
-    args: Sequence[Any], kwargs: dict[str, Any], data_names: Callable[[], tuple[str, str]]
-) -> tuple[tuple[Any, Any], tuple[str | None, str | None]]:
+    args: Sequence[object], kwargs: dict[str, object], data_names: Callable[[], tuple[str, str]]
+) -> tuple[tuple[object, object], tuple[str | None, str | None]]:
     if len(args) >= 2:
         data, names = (args[0], args[1]), (None, None)
     else:
@@ -218,10 +226,10 @@ def _take_data(
     return data, names
 
 
-def is_pair(name: str, value: Any, x1: Any, x2: Any, alone: bool) -> bool:
+def is_pair(name: str, value: Any, x1: object, x2: object, alone: bool) -> bool:
     """Whether a keyword is given as (for x1, for x2), with a row for each example."""
 
-    def follows(part: Any, x: Any) -> bool:
+    def follows(part: object, x: object) -> bool:
         leaves = jax.tree.leaves(part)
         return (
             bool(leaves)
@@ -238,12 +246,12 @@ def is_pair(name: str, value: Any, x1: Any, x2: Any, alone: bool) -> bool:
     )
 
 
-def is_kernel(value: Any) -> bool:
+def is_kernel(value: object) -> TypeGuard[Kernel]:
     """Whether `value` is our `Kernel`, or that of neural-tangents."""
     return all(hasattr(value, name) for name in ("nngp", "cov1", "x1_is_x2", "replace"))
 
 
-def kernels_in(tree: Any) -> list[Any]:
+def kernels_in(tree: object) -> list[Kernel]:
     """The leaves of `tree` if they are all kernels, or else nothing."""
     first = tree
     while isinstance(first, list | tuple) and first:  # Without walking a long list of numbers.
@@ -252,7 +260,7 @@ def kernels_in(tree: Any) -> list[Any]:
     return leaves if all(map(is_kernel, leaves)) else []
 
 
-def _kernel_parts(kernel: Any) -> tuple[Any, Any, Any, Any]:
+def _kernel_parts(kernel: Kernel) -> tuple[Kernel, _Side, _Side, dict[str, jax.Array]]:
     """The fields that follow no example, then those that follow rows, columns and both."""
     rows = kernel.cov1, kernel.mask1
     columns = rows if kernel.cov2 is None else (kernel.cov2, kernel.mask2)
@@ -264,8 +272,13 @@ def _kernel_parts(kernel: Any) -> tuple[Any, Any, Any, Any]:
 
 
 def _kernel_block(
-    rest: Any, rows: Any, columns: Any, pairwise: Any, alone: bool, on_diagonal: Any
-) -> Any:
+    rest: Kernel,
+    rows: _Side,
+    columns: _Side,
+    pairwise: dict[str, jax.Array],
+    alone: bool,
+    on_diagonal: Flag,
+) -> Kernel:
     kernel = resized(rest, rows[0].shape[0], columns[0].shape[0])
     cov2, mask2 = (None, None) if alone else columns
     if on_diagonal is not True and rest.x1_is_x2 is not None:
@@ -273,10 +286,10 @@ def _kernel_block(
     return kernel.replace(cov1=rows[0], mask1=rows[1], cov2=cov2, mask2=mask2, **pairwise)
 
 
-def resized(kernel: Any, n1: int, n2: int) -> Any:
+def resized(kernel: Kernel, n1: int, n2: int) -> Kernel:
     """`kernel` with other numbers of examples in its static shapes."""
 
-    def shape(old: Any, count: int) -> Any:
+    def shape(old: Shape | None, count: int) -> Shape | None:
         if old is None or kernel.batch_axis is None:
             return old
         return with_size(old, kernel.batch_axis, count)

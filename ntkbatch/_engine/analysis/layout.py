@@ -1,15 +1,18 @@
 """How a result is put together from tiles, learnt by looking at the results of small calls."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
 from ntkbatch._core import arrays
-from ntkbatch._engine.analysis.call import is_kernel, resized
+from ntkbatch._core.types import AnyArray, PyTree, TreeDef
+from ntkbatch._engine.analysis.call import Flag, is_kernel, resized
 from ntkbatch._engine.jobs.job import BlockSpec
+
+KeyPath = tuple[Hashable, ...]
 
 
 class NotTileable(Exception):
@@ -21,12 +24,12 @@ class Sample(NamedTuple):
 
     rows: int
     columns: int
-    treedef: Any
-    leaves: dict[Any, Any]
+    treedef: TreeDef
+    leaves: dict[KeyPath, Any]
     has_flag: bool
 
     @classmethod
-    def of(cls, result: Any, rows: int, columns: int) -> Self:
+    def of(cls, result: object, rows: int, columns: int) -> Self:
         has_flag = any(map(_has_flag, jax.tree.leaves(result, is_leaf=_has_flag)))
         leaves, treedef = _flattened(result)
         described = {
@@ -38,8 +41,8 @@ class Sample(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    treedef: Any
-    leaves: dict[Any, Any]
+    treedef: TreeDef
+    leaves: dict[KeyPath, Any]
     """By path: a `BlockSpec` for each array, and the final value of anything else."""
     has_flag: bool
     """Whether the result says if x1 is x2, which no single tile can know."""
@@ -62,8 +65,8 @@ class Layout:
                 dim = _dimension(values, samples, path)
                 leaves[path] = seen if dim is None else sizes[dim]
                 continue
-            leaves[path] = port = _port(values, samples, path, sizes)
-            if (seen.shape, seen.dtype) != (port.block_shape(model[:2]), port.dtype):
+            leaves[path] = spec = _spec(values, samples, path, sizes)
+            if (seen.shape, seen.dtype) != (spec.block_shape(model[:2]), spec.dtype):
                 raise NotTileable(f"{_name(path)} has another shape or dtype when `x2=None`")
         return cls(model.treedef, leaves, model.has_flag, sizes)
 
@@ -72,15 +75,15 @@ class Layout:
         return cls(sample.treedef, sample.leaves, sample.has_flag, (sample.rows, sample.columns))
 
     @property
-    def ports(self) -> dict[Any, BlockSpec]:
+    def ports(self) -> dict[KeyPath, BlockSpec]:
         return {path: leaf for path, leaf in self.leaves.items() if isinstance(leaf, BlockSpec)}
 
-    def blocks(self, result: Any, tile: Sequence[int]) -> list[Any]:
+    def blocks(self, result: object, tile: Sequence[int]) -> list[AnyArray]:
         """The arrays of one tile's result. The reshape undoes a `squeeze` of a side of 1."""
-        found = dict(_flattened(result)[0])
-        return [found[path].reshape(port.block_shape(tile)) for path, port in self.ports.items()]
+        leaves = dict(_flattened(result)[0])
+        return [leaves[path].reshape(spec.block_shape(tile)) for path, spec in self.ports.items()]
 
-    def assemble(self, outputs: Sequence[Any], x1_is_x2: Any) -> Any:
+    def assemble(self, outputs: Sequence[object], x1_is_x2: Flag | None) -> PyTree:
         values = iter(outputs)
         result = self.treedef.unflatten(
             [next(values) if isinstance(leaf, BlockSpec) else leaf for leaf in self.leaves.values()]
@@ -88,12 +91,12 @@ class Layout:
         return _with(result, *self.sizes, x1_is_x2) if self.has_flag else result
 
 
-def _port(
-    seen: list[BlockSpec], samples: Sequence[Sample], path: Any, sizes: tuple[int, int]
+def _spec(
+    seen: list[BlockSpec], samples: Sequence[Sample], path: KeyPath, sizes: tuple[int, int]
 ) -> BlockSpec:
-    if len({len(port.shape) for port in seen}) > 1:
+    if len({len(spec.shape) for spec in seen}) > 1:
         raise NotTileable(f"the rank of {_name(path)} depends on the number of examples")
-    by_axis = zip(*(port.shape for port in seen), strict=True)
+    by_axis = zip(*(spec.shape for spec in seen), strict=True)
     dims = [_dimension(lengths, samples, path) for lengths in by_axis]
     if dims.count(0) > 1 or dims.count(1) > 1:
         raise NotTileable(f"{_name(path)} pairs the examples of one set with each other")
@@ -102,7 +105,7 @@ def _port(
     return BlockSpec(tuple(shape), seen[0].dtype, axes, once=(True, True))
 
 
-def _dimension(values: Sequence[Any], samples: Sequence[Sample], path: Any) -> int | None:
+def _dimension(values: Sequence[object], samples: Sequence[Sample], path: KeyPath) -> int | None:
     """0 if the values are the samples' numbers of rows, 1 if of columns, None if constant."""
     for dim in (0, 1):
         if list(values) == [sample[dim] for sample in samples]:
@@ -112,22 +115,22 @@ def _dimension(values: Sequence[Any], samples: Sequence[Sample], path: Any) -> i
     return None
 
 
-def _name(path: Any) -> str:
+def _name(path: KeyPath) -> str:
     return f"result{jax.tree_util.keystr(path)}"
 
 
-def _has_flag(value: Any) -> bool:
+def _has_flag(value: object) -> bool:
     return is_kernel(value) or "x1_is_x2" in getattr(value, "_fields", ())
 
 
-def _flattened(result: Any) -> tuple[list[tuple[Any, Any]], Any]:
+def _flattened(result: object) -> tuple[list[tuple[KeyPath, Any]], TreeDef]:
     """Without what differs between tiles. A Python float is a result; an int is part of a shape."""
     leaves, treedef = jax.tree_util.tree_flatten_with_path(_with(result, -1, -1, None))
     return [(path, np.float64(x) if type(x) is float else x) for path, x in leaves], treedef
 
 
-def _with(result: Any, n1: int, n2: int, x1_is_x2: Any) -> Any:
-    def update(part: Any) -> Any:
+def _with(result: object, n1: int, n2: int, x1_is_x2: Flag | None) -> object:
+    def update(part: Any) -> object:
         if is_kernel(part):
             return resized(part, n1, n2).replace(x1_is_x2=x1_is_x2)
         return part._replace(x1_is_x2=x1_is_x2) if _has_flag(part) else part
@@ -135,11 +138,11 @@ def _with(result: Any, n1: int, n2: int, x1_is_x2: Any) -> Any:
     return jax.tree.map(update, result, is_leaf=_has_flag)
 
 
-def mirrored(port: BlockSpec, diagonal_spatial: bool) -> BlockSpec:
-    """`port` with the permutation under which a kernel of a set with itself is unchanged."""
-    if None in port.axes:
-        return port
-    pairs = 1 if diagonal_spatial else len(port.shape) // 2
-    order = np.arange(len(port.shape))
+def mirrored(spec: BlockSpec, diagonal_spatial: bool) -> BlockSpec:
+    """`spec` with the permutation under which a kernel of a set with itself is unchanged."""
+    if None in spec.axes:
+        return spec
+    pairs = 1 if diagonal_spatial else len(spec.shape) // 2
+    order = np.arange(len(spec.shape))
     order[: 2 * pairs] ^= 1
-    return dataclasses.replace(port, mirror=tuple(order.tolist()))
+    return dataclasses.replace(spec, mirror=tuple(order.tolist()))

@@ -27,9 +27,9 @@ _COUPLED = (
 )
 
 
-def probe(found: CallShapes, call: Call) -> bool:
+def probe(shapes: CallShapes, call: Call) -> bool:
     """Raises `NotTileable` if examples are coupled. Returns whether x1 is compared with x2."""
-    compute = _runner(found)
+    compute = _runner(shapes)
     if compute is None:
         warnings.warn(
             "Inside a `shard_map` over several machines, `batch` cannot check that the kernel "
@@ -37,20 +37,20 @@ def probe(found: CallShapes, call: Call) -> bool:
             stacklevel=2,
         )
         return False
-    outputs = list(found.layout.ports.values())
+    outputs = list(shapes.layout.ports.values())
     with compat.outside_transforms():
-        blocks, twins = _blocks(found, call)
-        zipped_alone = found.zipped and found.takes_none
+        blocks, twins = _blocks(shapes, call)
+        zipped_alone = shapes.zipped and shapes.takes_none
         differing = _differing(
-            found.inputs, outputs, blocks, lambda b, entry: compute(b, zipped_alone)
+            shapes.inputs, outputs, blocks, lambda b, entry: compute(b, zipped_alone)
         )
         # Entry (0, 0) has equal examples. If it alone differs, the function asks if x1 is x2.
         coupled = bool(differing - {(0, 0)})
-        if found.takes_none and not found.zipped:
+        if shapes.takes_none and not shapes.zipped:
             # A tile on the diagonal is called with `x2=None`, and any other with two sets.
             coupled |= bool(
                 _differing(
-                    found.inputs,
+                    shapes.inputs,
                     outputs,
                     twins,
                     lambda b, entry: compute(b, entry is None or entry[0] == entry[1]),
@@ -61,79 +61,79 @@ def probe(found: CallShapes, call: Call) -> bool:
     return bool(differing)
 
 
-def _runner(found: CallShapes) -> Callable[[list[Any], bool], list[Any]] | None:
+def _runner(shapes: CallShapes) -> Callable[[list[Any], bool], list[Any]] | None:
     """The function on tiles of side 1 or 2, with invented values for tracers that it captures."""
 
     def compute(alone: bool, *blocks: Any) -> list[Any]:
-        result = found.invoke(blocks, alone, False)
-        return found.layout.blocks(result, tile_of(found.inputs, blocks, (1, 1)))
+        result = shapes.invoke(blocks, alone, False)
+        return shapes.layout.blocks(result, tile_of(shapes.inputs, blocks, (1, 1)))
 
-    if found.untraceable:
+    if shapes.untraceable:
         return lambda blocks, alone: compute(alone, *blocks)
     captured: list[Any] = []
-    modes = {found.takes_none} if found.zipped else {False, found.takes_none}
+    modes = {shapes.takes_none} if shapes.zipped else {False, shapes.takes_none}
     with jax.default_matmul_precision("highest"):
         traces: dict[tuple[Tile, bool], Traced] = {
             (tile, alone): Traced(
-                functools.partial(compute, alone), [p.block(tile) for p in found.inputs], captured
+                functools.partial(compute, alone), [p.block(tile) for p in shapes.inputs], captured
             )
-            for tile in ((2, 1 if found.zipped else 2), (1, 1))
+            for tile in ((2, 1 if shapes.zipped else 2), (1, 1))
             for alone in modes
         }
     extra = [transfer.describe(tracer) for tracer in captured]
 
     def evaluate(alone: bool, values: list[Any], blocks: list[Any]) -> list[Any]:
         values, blocks = (
-            [compat.vary(x, port.varying) for port, x in zip(ports, xs, strict=True)]
-            for ports, xs in ((extra, values), (found.inputs, blocks))
+            [compat.vary(x, spec.varying) for spec, x in zip(specs, xs, strict=True)]
+            for specs, xs in ((extra, values), (shapes.inputs, blocks))
         )
-        return traces[tile_of(found.inputs, blocks, (1, 1)), alone](values, *blocks)
+        return traces[tile_of(shapes.inputs, blocks, (1, 1)), alone](values, *blocks)
 
     functions = {alone: functools.partial(evaluate, alone) for alone in modes}
-    if any(port.varying for port in (*found.inputs, *extra)):
+    if any(spec.varying for spec in (*shapes.inputs, *extra)):
         functions = {alone: compat.in_like_shard_map(f) for alone, f in functions.items()}
     if None in functions.values():
         return None
     compiled = {alone: jax.jit(f) for alone, f in functions.items()}
     with compat.outside_transforms():
-        values = [_invented(port, np.random.default_rng(i)) for i, port in enumerate(extra)]
+        values = [_invented(spec, np.random.default_rng(i)) for i, spec in enumerate(extra)]
     return lambda blocks, alone: compiled[alone](values, blocks)
 
 
-def _blocks(found: CallShapes, call: Call) -> tuple[list[Any], list[Any]]:
+def _blocks(shapes: CallShapes, call: Call) -> tuple[list[Any], list[Any]]:
     """Blocks with rows (a, b) and columns (a, c), and blocks with (a, b) for both.
 
     The verdict is kept for other values, so whatever JAX traces is invented, large arguments aside.
     """
     rng, roles = np.random.default_rng(0), call.form.roles
 
-    def value(port: BlockSpec, role: Role, operand: Any) -> Any:
+    def value(spec: BlockSpec, role: Role, operand: Any) -> Any:
         known = role == Role.SHARED and not isinstance(operand, jax.core.Tracer)
-        if known and (port.nbytes > _LARGEST_INVENTED or not port.is_inexact):
-            return transfer.read(operand, port)
-        return _invented(port, rng)
+        if known and (spec.nbytes > _LARGEST_INVENTED or not spec.is_inexact):
+            return transfer.read(operand, spec)
+        return _invented(spec, rng)
 
-    if found.untraceable:
-        spread = found.real_blocks(call.operands, (2, 3))
+    if shapes.untraceable:
+        spread = shapes.real_blocks(call.operands, (2, 3))
         spans = slice(None), slice(0, 2)
-        blocks = [_part(port, x, spans) for port, x in zip(found.inputs, spread, strict=True)]
+        blocks = [_part(spec, x, spans) for spec, x in zip(shapes.inputs, spread, strict=True)]
     else:
-        blocks = list(map(value, found.inputs, roles, call.operands))
+        blocks = list(map(value, shapes.inputs, roles, call.operands))
     twins = list(blocks)
     rows, columns = (call.form.with_role(r, range(len(roles))) for r in (Role.ROWS, Role.COLUMNS))
     kinds = [[(blocks[i].shape, blocks[i].dtype) for i in side] for side in (rows, columns)]
-    if not found.zipped and kinds[0] == kinds[1]:
+    if not shapes.zipped and kinds[0] == kinds[1]:
         for i, j in zip(rows, columns, strict=True):
             join = jnp if isinstance(blocks[j], jax.Array) else np
-            first = _part(found.inputs[i], blocks[i], (slice(0, 1), slice(None)))
-            second = _part(found.inputs[j], blocks[j], (slice(None), slice(1, 2)))
-            blocks[j] = join.concatenate([first, second], found.inputs[j].axes[1])
+            first = _part(shapes.inputs[i], blocks[i], (slice(0, 1), slice(None)))
+            second = _part(shapes.inputs[j], blocks[j], (slice(None), slice(1, 2)))
+            blocks[j] = join.concatenate([first, second], shapes.inputs[j].axes[1])
             twins[j] = twins[i]
     return blocks, twins
 
 
-def _part(port: BlockSpec, block: Any, spans: Sequence[slice]) -> Any:
-    return block if port.axes == (None, None) else block[port.window(spans)]
+def _part(spec: BlockSpec, block: Any, spans: Sequence[slice]) -> Any:
+    return block if spec.axes == (None, None) else block[spec.window(spans)]
 
 
 def _differing(
@@ -147,9 +147,9 @@ def _differing(
     differing = set()
     for entry in itertools.product((0, 1), repeat=2):
         spans = [slice(index, index + 1) for index in entry]
-        single = [_part(port, block, spans) for port, block in zip(inputs, blocks, strict=True)]
-        for port, whole, part in zip(outputs, together, compute(single, entry), strict=True):
-            if not _agree(whole[port.window(spans)], np.asarray(part), whole, entry[0] == entry[1]):
+        single = [_part(spec, block, spans) for spec, block in zip(inputs, blocks, strict=True)]
+        for spec, whole, part in zip(outputs, together, compute(single, entry), strict=True):
+            if not _agree(whole[spec.window(spans)], np.asarray(part), whole, entry[0] == entry[1]):
                 differing.add(entry)
     return differing
 
@@ -164,17 +164,17 @@ def _agree(expected: np.ndarray, actual: np.ndarray, whole: np.ndarray, identica
     return np.allclose(actual, expected, rtol=0, atol=tolerance * scale, equal_nan=True)
 
 
-def _invented(port: BlockSpec, rng: np.random.Generator) -> Any:
+def _invented(spec: BlockSpec, rng: np.random.Generator) -> Any:
     """Plausible values for two examples, or for an argument whose value is not known yet."""
-    shape = symbolic_sizes.require_fixed(port.block((2, 2))).shape
-    if jax.dtypes.issubdtype(port.dtype, jax.dtypes.prng_key):
+    shape = symbolic_sizes.require_fixed(spec.block((2, 2))).shape
+    if jax.dtypes.issubdtype(spec.dtype, jax.dtypes.prng_key):
         return jax.random.split(jax.random.key(rng.integers(2**31)), shape)
-    if not jnp.issubdtype(port.dtype, jnp.inexact):
-        return np.asarray(rng.integers(0, 2 if port.dtype == bool else 4, shape)).astype(port.dtype)
-    if port.axes == (None, None) and len(shape) > 1:  # Weights: centred, so that nothing saturates.
+    if not jnp.issubdtype(spec.dtype, jnp.inexact):
+        return np.asarray(rng.integers(0, 2 if spec.dtype == bool else 4, shape)).astype(spec.dtype)
+    if spec.axes == (None, None) and len(shape) > 1:  # Weights: centred, so that nothing saturates.
         values = rng.standard_normal(shape) / max(1, math.prod(shape[:-1])) ** 0.5
-    elif None not in port.axes:  # Covariances: below the variances.
+    elif None not in spec.axes:  # Covariances: below the variances.
         values = rng.uniform(0.01, 0.1, shape)
     else:  # Positive, for logarithms and roots.
         values = rng.uniform(0.2, 1, shape)
-    return np.asarray(values).astype(port.dtype)
+    return np.asarray(values).astype(spec.dtype)

@@ -1,4 +1,4 @@
-"""Turns a surveyed call into a job, and the job's outputs back into the call's result."""
+"""Turns a call into a job, and the job's outputs back into the call's result."""
 
 import contextlib
 import dataclasses
@@ -11,9 +11,10 @@ import numpy as np
 from jax import lax
 
 from ntkbatch._core import compat, symbolic
+from ntkbatch._core.types import AnyArray, Device
 from ntkbatch._engine.analysis import separability
-from ntkbatch._engine.analysis.call import Call
-from ntkbatch._engine.analysis.call_shapes import CallShapes, survey
+from ntkbatch._engine.analysis.call import Call, Flag, Value
+from ntkbatch._engine.analysis.call_shapes import CallShapes, infer
 from ntkbatch._engine.analysis.layout import Layout, NotTileable, mirrored
 from ntkbatch._engine.jobs import transfer
 from ntkbatch._engine.jobs.hoisting import Traced
@@ -37,7 +38,9 @@ class TiledCall:
     ignored: int | None
     """The dimension that the result does not follow. One of its examples is enough."""
 
-    def operands(self, call: Call, captured: list[Any], runs: bool) -> tuple[list[Any], Any]:
+    def operands(
+        self, call: Call, captured: list[jax.Array], runs: bool
+    ) -> tuple[list[Any], Flag | None]:
         """The job's operands, and whether x1 is x2 if anything needs to know."""
         operands, same = call.operands, None
         if self.compares or self.layout.has_flag:
@@ -45,8 +48,8 @@ class TiledCall:
         if self.ignored is not None:
             spans = [slice(0, 1) if dim == self.ignored else slice(None) for dim in (0, 1)]
             operands = [
-                operand if port.axes[self.ignored] is None else operand[port.window(spans)]
-                for port, operand in zip(self.job.inputs, operands, strict=False)
+                operand if spec.axes[self.ignored] is None else operand[spec.window(spans)]
+                for spec, operand in zip(self.job.inputs, operands, strict=False)
             ]
         return [*operands, *[same] * self.compares, *captured], same
 
@@ -57,43 +60,43 @@ class Bound(NamedTuple):
     call: Call
     tiled: TiledCall
     operands: list[Any]
-    x1_is_x2: Any
+    x1_is_x2: Flag | None
     traced: bool
 
 
-def draw(call: Call, options: Options, traced: bool) -> tuple[TiledCall, list[Any]]:
-    """The blueprint for `call`, and the tracers that its function closes over."""
+def build(call: Call, options: Options, traced: bool) -> tuple[TiledCall, list[jax.Array]]:
+    """`call` in tiles, and the tracers that its function closes over."""
     home = device_of(*call.operands)
     with _computing_on(home):
-        found, compares = _checked(call, traced, options)
+        shapes, compares = _checked(call, traced, options)
     follows = [
-        any(port.axes[dim] is not None for port in found.layout.ports.values()) for dim in (0, 1)
+        any(spec.axes[dim] is not None for spec in shapes.layout.ports.values()) for dim in (0, 1)
     ]
-    narrows = not (found.obstacle or found.zipped or call.form.alone or call.form.from_kernel)
-    ignored = follows.index(False) if narrows and not all(follows) and all(found.sizes) else None
-    job = _job(found, options, home, call.is_pinned(), compares, ignored)
-    captured: list[Any] = []
-    if traced and not found.is_known:
+    narrows = not (shapes.obstacle or shapes.zipped or call.form.alone or call.form.from_kernel)
+    ignored = follows.index(False) if narrows and not all(follows) and all(shapes.sizes) else None
+    job = _job(shapes, options, home, call.is_pinned(), compares, ignored)
+    captured: list[jax.Array] = []
+    if traced and not shapes.is_known:
         job = _traced_ahead(job, captured)
-    return TiledCall(job, found.layout, compares, ignored), captured
+    return TiledCall(job, shapes.layout, compares, ignored), captured
 
 
 def _checked(call: Call, traced: bool, options: Options) -> tuple[CallShapes, bool]:
     may_skip_jax = options.strategy in ("auto", BATCH_ONLY)
     try:
-        found = survey(call, traced, may_skip_jax, options.memory_limit)
-        if 0 in found.sizes and any(port.nbytes for port in found.layout.ports.values()):
-            return found.uncut("one of the sets is empty"), False
-        if found.obstacle or 0 in found.sizes:
-            return found, False
-        if found.is_known or found.traits.separable:
-            return found, found.traits.compares_sets
+        shapes = infer(call, traced, may_skip_jax, options.memory_limit)
+        if 0 in shapes.sizes and any(spec.nbytes for spec in shapes.layout.ports.values()):
+            return shapes.uncut("one of the sets is empty"), False
+        if shapes.obstacle or 0 in shapes.sizes:
+            return shapes, False
+        if shapes.is_known or shapes.traits.separable:
+            return shapes, shapes.traits.compares_sets
         try:
-            return found, separability.probe(found, call) or found.traits.compares_sets
+            return shapes, separability.probe(shapes, call) or shapes.traits.compares_sets
         except NotTileable as error:
-            if found.untraceable:
+            if shapes.untraceable:
                 raise
-            return found.uncut(str(error)), False
+            return shapes.uncut(str(error)), False
     except NotTileable as error:
         raise ValueError(
             f"The kernel function cannot be computed in tiles, because {error}. Call it directly."
@@ -101,47 +104,47 @@ def _checked(call: Call, traced: bool, options: Options) -> tuple[CallShapes, bo
 
 
 def _job(
-    found: CallShapes,
+    shapes: CallShapes,
     options: Options,
-    home: Any,
+    home: Device,
     pinned: bool,
     compares: bool,
     ignored: int | None,
 ) -> Job:
-    form, (n1, n2) = found.form, found.sizes
-    sizes = (1 if ignored == ROWS else n1, 1 if ignored == COLUMNS or found.zipped else n2)
-    pairwise = not (found.obstacle or found.zipped) and sizes == found.sizes
-    triangle = pairwise and form.symmetric and (found.is_known or found.traits.symmetric)
+    form, (n1, n2) = shapes.form, shapes.sizes
+    sizes = (1 if ignored == ROWS else n1, 1 if ignored == COLUMNS or shapes.zipped else n2)
+    pairwise = not (shapes.obstacle or shapes.zipped) and sizes == shapes.sizes
+    triangle = pairwise and form.symmetric and (shapes.is_known or shapes.traits.symmetric)
     # On the diagonal a user's function may do more than it does for two sets: add noise, say.
-    differs = found.takes_none and not (found.is_known or found.traits.separable)
+    differs = shapes.takes_none and not (shapes.is_known or shapes.traits.separable)
     branches = pairwise and (compares or differs)
     alike = symbolic.may_equal([n1], [n2])
     square = triangle or (alike and (branches or (pairwise and form.from_kernel)))
-    varying = frozenset().union(*(port.varying for port in found.inputs))
+    varying = frozenset().union(*(spec.varying for spec in shapes.inputs))
     outputs = [
-        dataclasses.replace(port, varying=varying, once=(True, True))
-        for port in found.layout.ports.values()
+        dataclasses.replace(spec, varying=varying, once=(True, True))
+        for spec in shapes.layout.ports.values()
     ]
-    inputs = [port.block(sizes) for port in found.inputs]
+    inputs = [spec.block(sizes) for spec in shapes.inputs]
     if triangle:
-        outputs = [mirrored(port, found.traits.diagonal_spatial) for port in outputs]
+        outputs = [mirrored(spec, shapes.traits.diagonal_spatial) for spec in outputs]
     count, x64 = len(inputs), jax.config.jax_enable_x64  # type: ignore[attr-defined]
 
-    def compute(origin: Any, *blocks: Any) -> list[Any]:
+    def compute(origin: AnyArray, *blocks: AnyArray) -> Sequence[AnyArray]:
         tile = tile_of(inputs, blocks, sizes)
         data = blocks[:count]
 
-        def as_whole() -> list[Any]:
-            return found.layout.blocks(found.invoke(data, found.takes_none), tile)
+        def as_whole() -> Sequence[AnyArray]:
+            return shapes.layout.blocks(shapes.invoke(data, shapes.takes_none), tile)
 
-        def as_part() -> list[Any]:
+        def as_part() -> Sequence[AnyArray]:
             if compares:
-                return _as_different_sets(found, data, tile)
+                return _as_different_sets(shapes, data, tile)
             diagonal = origin[ROWS] == origin[COLUMNS] if form.from_kernel else True
-            return found.layout.blocks(found.invoke(data, False, diagonal), tile)
+            return shapes.layout.blocks(shapes.invoke(data, False, diagonal), tile)
 
         with compat.enable_x64(x64), _computing_on(home):
-            if tile == sizes or found.zipped:
+            if tile == sizes or shapes.zipped:
                 results = as_whole()
             elif branches and square:
                 on_diagonal = (origin[ROWS] == origin[COLUMNS]) & (blocks[-1] if compares else True)
@@ -156,23 +159,25 @@ def _job(
         (*inputs, *[dataclasses.replace(_FLAG, varying=varying)] * compares),
         tuple(outputs),
         options,
-        found.traits,
+        shapes.traits,
         home,
         pinned,
         square=square,
         triangle=triangle,
-        obstacle=found.obstacle,
-        untraceable=found.untraceable,
+        obstacle=shapes.obstacle,
+        untraceable=shapes.untraceable,
     )
 
 
-def _either(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+def _either(condition: Flag, if_true: Callable[[], Value], if_false: Callable[[], Value]) -> Value:
     if isinstance(condition, jax.core.Tracer):
         return lax.cond(condition, if_true, if_false)
     return if_true() if condition else if_false()
 
 
-def _as_different_sets(found: CallShapes, blocks: Sequence[Any], tile: Tile) -> list[Any]:
+def _as_different_sets(
+    shapes: CallShapes, blocks: Sequence[AnyArray], tile: Tile
+) -> Sequence[AnyArray]:
     """Adds columns, so that two blocks that happen to be equal are not taken for one set."""
     rows, columns = tile
     if symbolic.any_in(tile):
@@ -180,20 +185,20 @@ def _as_different_sets(found: CallShapes, blocks: Sequence[Any], tile: Tile) -> 
     width = columns + 1 if rows == columns else columns
     picks = np.minimum(np.arange(width), columns - 1)
     wider = [
-        block if port.axes[COLUMNS] is None else block.take(picks, port.axes[COLUMNS])
-        for port, block in zip(found.inputs, blocks, strict=True)
+        block if spec.axes[COLUMNS] is None else block.take(picks, spec.axes[COLUMNS])
+        for spec, block in zip(shapes.inputs, blocks, strict=True)
     ]
-    results = found.layout.blocks(found.invoke(wider, False, False), (rows, width))
+    results = shapes.layout.blocks(shapes.invoke(wider, False, False), (rows, width))
     spans = slice(None), slice(0, columns)
-    ports = found.layout.ports.values()
-    return [block[port.window(spans)] for port, block in zip(ports, results, strict=True)]
+    ports = shapes.layout.ports.values()
+    return [block[spec.window(spans)] for spec, block in zip(ports, results, strict=True)]
 
 
-def _traced_ahead(job: Job, captured: list[Any]) -> Job:
+def _traced_ahead(job: Job, captured: list[jax.Array]) -> Job:
     tiles = planner.tiles_to_trace(job) if all(job.sizes) else [job.sizes]
 
     def trace(tile: Tile) -> Traced:
-        return Traced(job.compute, [ORIGIN, *(port.block(tile) for port in job.inputs)], captured)
+        return Traced(job.compute, [ORIGIN, *(spec.block(tile) for spec in job.inputs)], captured)
 
     traces = {tile: trace(tile) for tile in tiles}
     for narrow in {symbolic_sizes.narrowed(job, tile) for tile in tiles} - traces.keys():
@@ -201,9 +206,9 @@ def _traced_ahead(job: Job, captured: list[Any]) -> Job:
             traces[narrow] = trace(narrow)
     inputs, sizes, count = job.inputs, job.sizes, len(job.inputs)
     extra = [transfer.describe(tracer) for tracer in captured]
-    varying = frozenset().union(*(port.varying for port in (*inputs, *extra)))
+    varying = frozenset().union(*(spec.varying for spec in (*inputs, *extra)))
 
-    def compute(origin: Any, *blocks: Any) -> list[Any]:
+    def compute(origin: AnyArray, *blocks: AnyArray) -> Sequence[AnyArray]:
         results = traces[tile_of(inputs, blocks, sizes)](blocks[count:], origin, *blocks[:count])
         return [compat.vary(block, varying) for block in results]
 
@@ -211,12 +216,12 @@ def _traced_ahead(job: Job, captured: list[Any]) -> Job:
         job,
         compute=compute,
         inputs=(*inputs, *extra),
-        outputs=tuple(dataclasses.replace(port, varying=varying) for port in job.outputs),
+        outputs=tuple(dataclasses.replace(spec, varying=varying) for spec in job.outputs),
         shapes=tuple(tiles),
     )
 
 
-def _x1_is_x2(call: Call) -> Any:
+def _x1_is_x2(call: Call) -> Flag | None:
     if call.form.from_kernel:
         return call.form.kernels(call.operands)[0].x1_is_x2
     if call.form.alone:
@@ -224,7 +229,7 @@ def _x1_is_x2(call: Call) -> Any:
     return jnp.asarray(transfer.are_equal(*call.form.sets(call.operands)))
 
 
-def _computing_on(device: Any) -> contextlib.AbstractContextManager[Any]:
+def _computing_on(device: Device) -> contextlib.AbstractContextManager[object]:
     """Tracers have no device, so our functions choose their backend by the default one."""
     if device.platform == default_device().platform:
         return contextlib.nullcontext()
