@@ -36,7 +36,7 @@ _CONVERSIONS = ("__array__", "__jax_array__")
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 # Libraries make these up anew in every process. A seed that matters changes every result.
 _INCIDENTAL = ("name", "path", "seed")
-_CODE = "<code in Python {}.{}>".format(*sys.version_info)
+_CODE = "<code in Python {}.{}.{}>".format(*sys.version_info)
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
@@ -166,7 +166,7 @@ class _Inside(enum.Enum):
 
     NOTHING = enum.auto()
     OBJECT = enum.auto()
-    NODE = enum.auto()
+    CHILD = enum.auto()
 
 
 class _Walk:
@@ -219,18 +219,14 @@ class _Walk:
             self.constants[path] = f"partial with {sorted(value.keywords)}"
             self._each(path, {"func": value.func, "args": value.args, **value.keywords})
         elif isinstance(value, types.MethodType | types.BuiltinMethodType):
-            self.constants[path] = f"method {value.__name__}"
+            self.constants[path] = f"method {value.__name__.lstrip('_')}"
             self._each(path, {"self": value.__self__, "func": getattr(value, "__func__", None)})
         elif author != "user" and (inner := _wrapped(value)) is not None:
             self.visit(path, inner)
         elif isinstance(value, types.FunctionType):
             self._function(path, value, author)
         elif author == "ntkbatch" and not isinstance(value, tuple):
-            is_node = isinstance(value, Node)
-            if inside is _Inside.NOTHING or (is_node and inside is _Inside.OBJECT):
-                self.constants[path] = value
-            if not isinstance(value, ProgramCache):
-                self._each(path, _fields(value), _Inside.NODE if is_node else _Inside.OBJECT)
+            self._own(path, value, inside)
         elif (items := _items(value)) is not None:
             if inside is _Inside.NOTHING:
                 self.constants[path] = ("container of", *items)
@@ -245,15 +241,21 @@ class _Walk:
             elif author == "jax" and not jax.tree_util.all_leaves([value]):
                 self.visit(f"{path}.leaves", jax.tree.leaves(value))
 
+    def _own(self, path: str, value: object, inside: _Inside) -> None:
+        """An object of this package stands for its data, and a `Node` for its children too."""
+        is_node = isinstance(value, Node)
+        if inside is _Inside.NOTHING or (is_node and inside is _Inside.OBJECT):
+            self.constants[path] = value
+        for name, part in ({} if isinstance(value, ProgramCache) else _fields(value)).items():
+            if not (is_node and name.startswith("_")):  # What it has cached.
+                is_child = name in getattr(value, "_children", ())
+                self.visit(f"{path}.{name}", part, _Inside.CHILD if is_child else _Inside.OBJECT)
+
     def _each(
-        self,
-        path: str,
-        parts: Mapping[str, object],
-        inside: _Inside = _Inside.NOTHING,
-        names: frozenset[str] = frozenset(),
+        self, path: str, parts: Mapping[str, object], names: frozenset[str] = frozenset()
     ) -> None:
         for name, part in parts.items():
-            self.visit(f"{path}.{name}", part, inside, names)
+            self.visit(f"{path}.{name}", part, names=names)
 
     def _function(self, path: str, function: types.FunctionType, author: Author) -> None:
         variables = {}
@@ -265,7 +267,7 @@ class _Walk:
             except ValueError:  # Not assigned yet.
                 continue
         if author != "user":
-            self.constants[path] = function.__name__
+            self.constants[path] = author if author == "ntkbatch" else function.__name__
             self._each(path, variables)
             return
         code = _read(function.__code__)

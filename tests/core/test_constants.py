@@ -116,12 +116,12 @@ PLACES = {
 @pytest.mark.parametrize("make", PLACES.values(), ids=PLACES)
 def test_a_constant_is_seen_wherever_it_is_kept(make):
     def described(gamma):
-        pairs = constants.of(make(gamma)).items()
-        return {path: repr(c.tolist() if isinstance(c, np.ndarray) else c) for path, c in pairs}
+        parts = constants.of(make(gamma)).items()
+        arrays = {path: part.tolist() for path, part in parts if isinstance(part, np.ndarray)}
+        plain = {path: part for path, part in parts if isinstance(part, str | float | tuple)}
+        return arrays | plain
 
-    first, again, other = (
-        {k: v for k, v in described(g).items() if " at 0x" not in v} for g in (1.0, 1.0, 2.0)
-    )
+    first, again, other = map(described, (1.0, 1.0, 2.0))
     assert first == again
     assert any(first[path] != other[path] for path in first.keys() & other.keys())
 

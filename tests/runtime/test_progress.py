@@ -1,3 +1,7 @@
+import io
+import sys
+import types
+
 import jax
 import pytest
 from support.kernels import examples, mlp
@@ -23,10 +27,38 @@ def test_a_bar_counts_every_tile_when_asked_for(call, capsys):
     assert "21/21" in capsys.readouterr().err
 
 
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+class Cell(io.StringIO):
+    __module__ = "ipykernel.iostream"
+
+
+@pytest.mark.parametrize("stream", [Terminal, Cell])
 @pytest.mark.parametrize(
     ("wait", "show", "shown"), [(3600, "auto", False), (0, "auto", True), (0, False, False)]
 )
-def test_only_a_slow_call_gets_a_bar_by_default(monkeypatch, capsys, wait, show, shown):
+def test_only_a_slow_call_gets_a_bar_by_default(monkeypatch, stream, wait, show, shown):
     monkeypatch.setattr(progress, "QUIET_SECONDS", wait)
+    monkeypatch.setattr(sys, "stderr", stream())
     CALLS["host loop"](progress=show)
-    assert ("21/21" in capsys.readouterr().err) == shown
+    assert ("21/21" in sys.stderr.getvalue()) == ("\r" in sys.stderr.getvalue()) == shown
+
+
+@pytest.mark.parametrize(
+    ("seconds", "show", "lines"),
+    [(50, None, 0), (50, True, 2), (150, None, 3), (86400, None, 36), (86400, False, 0)],
+)
+def test_a_log_gets_a_rare_line(monkeypatch, capsys, seconds, show, lines):
+    clock = types.SimpleNamespace(monotonic=lambda: now)
+    monkeypatch.setattr(progress, "time", clock)
+    now = 0
+    with progress.Progress(seconds, show) as bar:
+        for now in range(1, seconds + 1):
+            bar.move_to(now)
+    log = capsys.readouterr().err
+    assert "\r" not in log
+    assert log.count("\n") == lines
+    assert (f"{seconds}/{seconds}" in log) == bool(lines)

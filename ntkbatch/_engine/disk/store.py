@@ -1,31 +1,40 @@
 """Kernels on disk: the Zarr store that `out=` names, and what makes it safe to resume.
 
 A chunk is written under another name and then renamed, and a chunk that was never written reads
-as NaN. So the chunk files are themselves the record of what is done.
+as NaN. So the chunk files, each with its checksum, are themselves the record of what is done.
 """
 
 import contextlib
 import dataclasses
-import math
+import json
 import os
 import pathlib
 import shutil
-import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from ntkbatch._core.types import Shape
+from ntkbatch._engine.disk import lock
 from ntkbatch._engine.disk.fingerprint import Fingerprint
 from ntkbatch._engine.jobs.job import BlockSpec
 from ntkbatch._runtime.memory import MemoryBudgetError, format_bytes
 
-FORMAT = 1
-_KEY = "ntkbatch"
+if TYPE_CHECKING:
+    from zarr import Array
+
+FORMAT = 2
+"""Format 1 has neither checksums nor constants. A store keeps the format that it began in."""
+_KEY, _METADATA = "ntkbatch", "zarr.json"
 _UNFINISHED_FILES = "*.partial"
+_ADVICE = "It was left as it is. Give `out=` another path, or delete this one."
+Point = tuple[int, ...]
+Chunk = tuple[int, int]
 
 
-def checked_path(out: Any) -> pathlib.Path:
+def checked_path(out: object) -> pathlib.Path:
     if not isinstance(out, str | os.PathLike):
         raise TypeError(f"`out` must be the path of a Zarr store, not {type(out).__name__}.")
     if "://" in str(out) or not str(out):
@@ -34,7 +43,7 @@ def checked_path(out: Any) -> pathlib.Path:
     return pathlib.Path(out).expanduser().absolute()
 
 
-def _zarr() -> Any:
+def _zarr() -> ModuleType:
     try:
         import zarr
     except ImportError as error:
@@ -49,48 +58,91 @@ def _zarr() -> Any:
     return zarr
 
 
+class Record(NamedTuple):
+    """What a store says of itself."""
+
+    format: int
+    complete: bool
+    chunk: Chunk
+    fingerprint: Fingerprint
+
+
 @dataclasses.dataclass(frozen=True)
 class Store:
-    """One array for each of `ports`, after the axes of `grid`. One named "" is the root."""
+    """One array for each of `specs`, after the axes of `grid`. One named "" is the root."""
 
     path: pathlib.Path
-    grid: tuple[int, ...]
-    ports: dict[str, BlockSpec]
+    grid: Shape
+    specs: dict[str, BlockSpec]
     fingerprint: Fingerprint
-    labels: dict[str, list[Any]]
+    labels: dict[str, list[object]]
     """The values along each axis of `grid`."""
-    opened: float = dataclasses.field(default_factory=time.time)
 
-    def existing_chunk(self) -> tuple[int, int] | None:
-        """The rows and columns of a chunk, or None if the path is free. Writes nothing."""
-        path = self.path
+    def record(self) -> Record | None:
+        """That of this call's store, or None if the path is free. Refuses anything else."""
+        path, leftovers = self.path, (f"zarr.{_UNFINISHED_FILES}", lock.FILE)
         if not path.exists() or (
-            path.is_dir() and all(p.match(f"zarr.{_UNFINISHED_FILES}") for p in path.iterdir())
+            path.is_dir() and all(any(map(file.match, leftovers)) for file in path.iterdir())
         ):
             return None
-        record = self._record()
-        advice = "It was left as it is. Give `out=` another path, or delete this one."
-        if record is None:
-            raise FileExistsError(f"{path} holds something that is not a kernel store. {advice}")
-        if record.get("format") != FORMAT:
+        if not (path / _METADATA).is_file() or (fields := self._fields()) is None:
+            raise FileExistsError(f"{path} holds something that is not a kernel store. {_ADVICE}")
+        if isinstance(fields.get("format"), int) and fields["format"] > FORMAT:
             raise ValueError(
-                f"{path} has format {record.get('format')}, and this version of ntkbatch reads "
-                f"format {FORMAT}. It was left as it is. Upgrade ntkbatch."
+                f"{path} has format {fields['format']}, and this version of ntkbatch reads "
+                f"formats up to {FORMAT}. It was left as it is. Upgrade ntkbatch."
             )
-        stored = Fingerprint(record["digest"], record["samples"])
-        difference = self.fingerprint.difference(stored, next(iter(self.ports.values())).dtype)
+        with self._reading(""):
+            constants = {} if fields["format"] == 1 else dict(fields["constants"])
+            stored = Fingerprint(fields["digest"], fields["samples"], constants)
+            rows, columns = fields["chunk"]
+            record = Record(fields["format"], fields["complete"], (rows, columns), stored)
+            difference = self.fingerprint.difference(stored, next(iter(self.specs.values())).dtype)
         if difference:
-            raise ValueError(f"{path} was written by a different call, with {difference}. {advice}")
-        return record["chunk"][0], record["chunk"][1]
+            raise self.refusal(difference)
+        self._check_layout(record)
+        return record
 
-    def _record(self) -> dict[str, Any] | None:
-        if not (self.path / "zarr.json").is_file():
-            return None
+    def refusal(self, difference: str) -> ValueError:
+        return ValueError(
+            f"{self.path} was written by a different call, with {difference}. {_ADVICE}"
+        )
+
+    def metadata(self) -> bytes:
+        """The root's own text, or nothing if it is gone."""
+        with contextlib.suppress(FileNotFoundError):
+            return (self.path / _METADATA).read_bytes()
+        return b""
+
+    def _fields(self) -> dict[str, Any] | None:
+        """None for a sound Zarr store that is not a kernel's."""
+        with self._reading(""):
+            text = self.metadata()
+            if _KEY not in json.loads(text).get("attributes", ()) and b'"samples"' not in text:
+                return None
+            return dict(_zarr().open(self.path, mode="r").attrs[_KEY])
+
+    @contextlib.contextmanager
+    def _reading(self, name: str) -> Iterator[None]:
         try:
-            record = _zarr().open(self.path, mode="r").attrs.get(_KEY)
-        except (ValueError, TypeError, KeyError):
-            return None
-        return record if isinstance(record, dict) else None
+            yield
+        except PermissionError:
+            raise
+        except Exception as error:  # Zarr has no one type for metadata that it cannot read.
+            raise ValueError(
+                f"{self.path / name / _METADATA} is damaged ({error!r}), so the store cannot be "
+                f"trusted. {_ADVICE}"
+            ) from error
+
+    def _check_layout(self, record: Record) -> None:
+        """Sound chunks would still be misread under another shape, type or byte order."""
+        for name in (name for name in self.specs if (self.path / name / _METADATA).exists()):
+            with self._reading(name):
+                expected = self._new_array({}, name, record.format, record.chunk, None).metadata
+                actual = _zarr().open_array(self.path / name, mode="r").metadata
+                for field in ("shape", "data_type", "chunk_grid", "chunk_key_encoding", "codecs"):
+                    if getattr(actual, field) != getattr(expected, field):
+                        raise ValueError(f"its {field} is not that of this call")
 
     def require_room(self, needed: int) -> None:
         folder = next(p for p in (self.path, *self.path.parents) if p.exists())
@@ -104,59 +156,80 @@ class Store:
                 free,
             )
 
-    def create(self, chunk: tuple[int, int]) -> None:
+    def create(self, chunk: Chunk) -> None:
         """Makes whatever is missing, root first, so that a killed attempt can be taken up."""
-        zarr = _zarr()
-        record = {
-            "format": FORMAT,
-            "complete": False,
-            "chunk": list(chunk),
-            "grid": [[name, values] for name, values in self.labels.items()],
-            **dataclasses.asdict(self.fingerprint),
-        }
-        if "" not in self.ports and not (self.path / "zarr.json").exists():
-            zarr.create_group(self.path, attributes={_KEY: record}, zarr_format=3)
-        for name, port in self.ports.items():
-            if not (self.path / name / "zarr.json").exists():
-                zarr.create_array(
-                    self.path / name,
-                    shape=(*self.grid, *port.shape),
-                    chunks=self._chunk_shape(port, chunk),
-                    dtype=port.dtype,
-                    fill_value=np.nan,
-                    compressors=None,  # Kernels hardly compress, and a chunk's size is then known.
-                    attributes=None if name else {_KEY: record},
-                    zarr_format=3,
-                )
+        if self.record() is None:
+            attributes = {
+                _KEY: {
+                    "format": FORMAT,
+                    "complete": False,
+                    "chunk": list(chunk),
+                    "grid": [[name, values] for name, values in self.labels.items()],
+                    **dataclasses.asdict(self.fingerprint),
+                }
+            }
+            draft: dict[str, Any] = {}
+            if "" in self.specs:
+                self._new_array(draft, "", FORMAT, chunk, attributes)
+            else:
+                _zarr().create_group(draft, attributes=attributes, zarr_format=3)
+            _write_once(self.path / _METADATA, draft[_METADATA].to_bytes())
+        record = self.record()
+        assert record is not None
+        for name in self.lacking():
+            self._new_array(self.path / name, name, record.format, record.chunk, None)
 
-    def _chunk_shape(self, port: BlockSpec, chunk: Sequence[int]) -> tuple[int, ...]:
-        return (*[1] * len(self.grid), *(max(1, side) for side in port.block_shape(chunk)))
+    def lacking(self) -> list[str]:
+        """The arrays that have yet to be made."""
+        return [name for name in self.specs if not (self.path / name / _METADATA).exists()]
 
-    def has(self, point: tuple[int, ...], chunk: Sequence[int], index: Sequence[int]) -> bool:
-        """Whether every array holds all of the chunk with this row and column `index`."""
-        for name, port in self.ports.items():
-            by_axis = dict(zip(port.axes, index, strict=True))
-            key = (*point, *(by_axis.get(axis, 0) for axis in range(len(port.shape))))
-            size = math.prod(self._chunk_shape(port, chunk)) * port.dtype.itemsize
-            try:
-                if os.stat(os.path.join(self.path, name, "c", *map(str, key))).st_size != size:
-                    return False
-            except FileNotFoundError:
+    def _new_array(
+        self, place: object, name: str, format: int, chunk: Chunk, attributes: object
+    ) -> "Array":
+        spec = self.specs[name]
+        return _zarr().create_array(
+            place,
+            shape=(*self.grid, *spec.shape),
+            chunks=(*[1] * len(self.grid), *(max(1, side) for side in spec.block_shape(chunk))),
+            dtype=spec.dtype,
+            fill_value=np.nan,
+            # Kernels hardly compress.
+            compressors=None if format == 1 else _zarr().codecs.Crc32cCodec(),
+            attributes=attributes,
+            zarr_format=3,
+        )
+
+    def has(self, point: Point, index: Sequence[int]) -> bool:
+        """Whether every array has a file for the chunk with this row and column `index`."""
+        for name, spec in self.specs.items():
+            by_axis = dict(zip(spec.axes, index, strict=True))
+            key = (*point, *(by_axis.get(axis, 0) for axis in range(len(spec.shape))))
+            if not os.path.isfile(os.path.join(self.path, name, "c", *map(str, key))):
                 return False
         return True
 
-    def arrays(self, mode: str) -> list[Any]:
+    def arrays(self, mode: str) -> list["Array"]:
         zarr = _zarr()
         with zarr.config.set({"array.write_empty_chunks": True}):
-            return [zarr.open_array(self.path / name, mode=mode) for name in self.ports]
+            return [zarr.open_array(self.path / name, mode=mode) for name in self.specs]
 
-    def mark(self, complete: bool) -> None:
-        record = self._record()
-        assert record is not None
-        if record["complete"] != complete:
-            if complete:
-                for leftover in self.path.rglob(_UNFINISHED_FILES):
-                    with contextlib.suppress(FileNotFoundError):
-                        if leftover.stat().st_mtime < self.opened:  # Or another run is writing it.
-                            leftover.unlink()
-            _zarr().open(self.path, mode="r+").attrs[_KEY] = record | {"complete": complete}
+    def update(self, **changes: object) -> None:
+        """Changes fields of the record."""
+        fields = self._fields()
+        assert fields is not None
+        if fields | changes != fields:
+            _zarr().open(self.path, mode="r+").attrs[_KEY] = fields | changes
+
+    def remove_leftovers(self) -> None:
+        for file in self.path.rglob(_UNFINISHED_FILES):
+            file.unlink(missing_ok=True)
+
+
+def _write_once(path: pathlib.Path, content: bytes) -> None:
+    """Of several processes only the first writes, even on a file system that has no locks."""
+    with contextlib.suppress(FileExistsError), path.open("xb", buffering=0) as file:
+        try:
+            file.write(content)
+        except BaseException:
+            path.unlink()
+            raise

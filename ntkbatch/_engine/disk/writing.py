@@ -1,67 +1,140 @@
 """Fills a store with the chunks that it lacks, shared out between the processes."""
 
+import contextlib
 import itertools
 import math
 import pathlib
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 
 from ntkbatch._core import compat
+from ntkbatch._core.types import PyTree
 from ntkbatch._engine.analysis.tiled_call import Bound
+from ntkbatch._engine.disk import chunks, lock
 from ntkbatch._engine.disk.fingerprint import Fingerprint
-from ntkbatch._engine.disk.store import Store
+from ntkbatch._engine.disk.store import Chunk, Point, Record, Store
 from ntkbatch._engine.jobs.job import COLUMNS, ROWS, BlockSpec, Job
 from ntkbatch._engine.planning import planner
-from ntkbatch._engine.running import stream
 from ntkbatch._engine.running.stream import Canvas, Region
 from ntkbatch._runtime import processes
 from ntkbatch._runtime.progress import Progress
 
+if TYPE_CHECKING:
+    from zarr import Array
+
 # Tiles are gathered into larger chunks rather than make more files than this.
 _MOST_FILES, _LARGEST_GATHERED_CHUNK = 2**15, 2**22
-Point = tuple[int, ...]
-Chunk = tuple[int, int]
 
 
-def write(path: pathlib.Path, axes: dict[str, list[Any]], bounds: Sequence[Bound]) -> Any:
+def write(path: pathlib.Path, axes: dict[str, list[object]], bounds: Sequence[Bound]) -> PyTree:
     """Stores the result of each of `bounds` at its point of a grid, and returns lazy arrays."""
     with compat.outside_transforms():
-        ports, grid = _ports(bounds), tuple(map(len, axes.values()))
+        specs, grid = _specs(bounds), tuple(map(len, axes.values()))
         labels = {name: list(map(_label, values)) for name, values in axes.items()}
-        store = Store(path, grid, ports, Fingerprint.of(bounds, list(ports), grid), labels)
+        store = Store(path, grid, specs, Fingerprint.of(bounds, list(specs), grid), labels)
         calls = dict(zip(np.ndindex(grid), bounds, strict=True))
-        chunk = _open(store, bounds)
-        missing = [(p, region) for p, b in calls.items() for region in _missing(store, p, b, chunk)]
-        share = missing[jax.process_index() :: jax.process_count()]
-        processes.barrier()  # Every process has now seen the same chunks missing.
-        if missing:
-            if jax.process_index() == 0:
-                store.mark(complete=False)
-            _fill(store, calls, chunk, share)
-        processes.barrier()
-        if any(any(_missing(store, point, bound, chunk)) for point, bound in calls.items()):
-            raise OSError(
-                f"Chunks that were written are missing from {path}. Every process must see the "
-                "same folder: put it on a shared file system, and run the call again."
-            )
-        if jax.process_index() == 0:
-            store.mark(complete=True)
-        processes.barrier()
+        with _together(path):
+            record = store.record()
+        # A finished store is only read, so any number of calls may have it open.
+        finished = processes.least(record is not None and record.complete and not store.lacking())
+        missing = _missing(store, calls) if finished else None
+        if missing != []:
+            with contextlib.ExitStack() as stack:
+                with _together(path):
+                    if record is None:
+                        store.require_room(sum(bound.tiled.job.result_bytes for bound in bounds))
+                    chunk = _new_chunk(bounds) if record is None else record.chunk
+                    if jax.process_index() == 0:
+                        stack.enter_context(lock.writing(path))
+                        store.create(chunk)
+                _complete(store, calls, missing or _missing(store, calls))
+            processes.barrier()
         return bounds[0].tiled.layout.assemble(store.arrays("r"), None)
 
 
-def _label(value: Any) -> Any:
+@contextlib.contextmanager
+def _together(path: pathlib.Path) -> Iterator[None]:
+    """A step that ends in every process at once, and fails in all if it fails in one."""
+    try:
+        yield
+    except Exception:
+        processes.least(False)
+        raise
+    if not processes.least(True):
+        raise ValueError(f"Another process of this job could not use {path}. Its error says why.")
+
+
+def _record(store: Store) -> Record:
+    """That of a store which the first process has made."""
+    record = store.record()
+    if record is None:
+        raise _not_shared(store.path)
+    return record
+
+
+def _not_shared(path: pathlib.Path) -> OSError:
+    return OSError(
+        f"Files that were written are missing from {path}. Every process must see the same "
+        "folder: put it on a shared file system, and run the call again."
+    )
+
+
+def _missing(store: Store, calls: dict[Point, Bound]) -> list[chunks.Place]:
+    """The chunks that are absent or damaged. Each process reads a share of the others."""
+    with _together(store.path):
+        record = _record(store)
+        places = chunks.places(calls, record.chunk)
+        share = slice(jax.process_index(), None, jax.process_count())
+        sound = np.zeros(len(places), bool)
+        sound[share] = chunks.check(store, record, calls, places[share])
+    processes.merge_shares(sound)
+    return list(itertools.compress(places, ~sound))
+
+
+def _complete(store: Store, calls: dict[Point, Bound], missing: list[chunks.Place]) -> None:
+    leads = jax.process_index() == 0
+    with _together(store.path):
+        record = _record(store)
+    with _together(store.path):
+        if leads:
+            store.update(complete=False)
+    # Not `_together`: a process that fails must not wait hours for the others to finish.
+    metadata = store.metadata()
+    try:
+        _fill(store, calls, record.chunk, missing[jax.process_index() :: jax.process_count()])
+        processes.barrier()
+    finally:
+        if leads and record.format > 1 and store.metadata() == metadata:
+            _forget_changing(store, record, list(calls.values()))
+    with _together(store.path):
+        if not all(chunks.is_written(store, calls[p], p, r, record.chunk) for p, r in missing):
+            raise _not_shared(store.path)
+    if leads:
+        store.remove_leftovers()
+        store.update(complete=True)
+
+
+def _forget_changing(store: Store, record: Record, bounds: Sequence[Bound]) -> None:
+    """Drops from the record what only the tiles, and not the samples, showed to be no constant."""
+    still = store.fingerprint.without_changing(bounds).constants
+    changing = store.fingerprint.constants.keys() - still.keys()
+    kept = {key: text for key, text in record.fingerprint.constants.items() if key not in changing}
+    with contextlib.suppress(OSError):  # A full disk has an error of its own on the way.
+        store.update(constants=kept)
+
+
+def _label(value: object) -> object:
     """A value of a sweep's grid, for JSON."""
     value = value.item() if isinstance(value, np.generic) else value
     plain = value is None or isinstance(value, str | int)
     return value if plain or (isinstance(value, float) and math.isfinite(value)) else str(value)
 
 
-def _ports(bounds: Sequence[Bound]) -> dict[str, BlockSpec]:
+def _specs(bounds: Sequence[Bound]) -> dict[str, BlockSpec]:
     def describe(bound: Bound) -> dict[str, BlockSpec]:
         job, paths = bound.tiled.job, bound.tiled.layout.ports
         if job.obstacle:
@@ -69,12 +142,12 @@ def _ports(bounds: Sequence[Bound]) -> dict[str, BlockSpec]:
                 "`out=` writes tiles, but the kernel function cannot be computed in tiles, because "
                 f"{job.obstacle}."
             )
-        if bound.tiled.layout.has_flag or any(None in port.axes for port in job.outputs):
+        if bound.tiled.layout.has_flag or any(None in spec.axes for spec in job.outputs):
             raise ValueError(
                 "`out=` stores only results with an entry for each pair of examples. Ask for "
                 'those by name, as in get="ntk" or get=("nngp", "ntk").'
             )
-        if any(port.dtype.kind not in "fc" for port in job.outputs):
+        if any(spec.dtype.kind not in "fc" for spec in job.outputs):
             raise ValueError(
                 "`out=` marks missing entries with NaN, so the kernel must be float16, float32, "
                 "float64 or complex. Cast it in the kernel function."
@@ -86,27 +159,14 @@ def _ports(bounds: Sequence[Bound]) -> dict[str, BlockSpec]:
                 "keys that differ in their letters or digits."
             )
         return {
-            name: BlockSpec(port.shape, port.dtype, port.axes)
-            for name, port in zip(names, job.outputs, strict=True)
+            name: BlockSpec(spec.shape, spec.dtype, spec.axes)
+            for name, spec in zip(names, job.outputs, strict=True)
         }
 
-    ports = describe(bounds[0])
-    if any(describe(bound) != ports for bound in bounds):
+    specs = describe(bounds[0])
+    if any(describe(bound) != specs for bound in bounds):
         raise ValueError("The networks of this sweep give kernels of different shapes.")
-    return ports
-
-
-def _open(store: Store, bounds: Sequence[Bound]) -> Chunk:
-    """Refuses a path that holds anything else, before any process writes to it."""
-    chunk = store.existing_chunk()
-    if chunk is None:
-        store.require_room(sum(bound.tiled.job.result_bytes for bound in bounds))
-        chunk = _new_chunk(bounds)
-    rows, columns = processes.gathered(np.array(chunk))[0].tolist()
-    if jax.process_index() == 0:
-        store.create((rows, columns))
-    processes.barrier()
-    return rows, columns
+    return specs
 
 
 def _new_chunk(bounds: Sequence[Bound]) -> Chunk:
@@ -125,57 +185,35 @@ def _new_chunk(bounds: Sequence[Bound]) -> Chunk:
     return rows, columns
 
 
-def _missing(store: Store, point: Point, bound: Bound, chunk: Chunk) -> Iterator[Region]:
-    job = bound.tiled.job
-    for region in stream.cut(job, stream.whole(job), chunk):
-        index = _index(region, chunk)
-        images = {index, index[::-1]} if job.triangle else {index}
-        if not all(store.has(point, chunk, image) for image in images):
-            yield region
-
-
-def _index(region: Region, chunk: Chunk) -> tuple[int, ...]:
-    return tuple(span.start // side for span, side in zip(region, chunk, strict=True))
-
-
-def _fill(
-    store: Store, calls: dict[Point, Bound], chunk: Chunk, share: list[tuple[Point, Region]]
-) -> None:
-    arrays = store.arrays("r+")
+def _fill(store: Store, calls: dict[Point, Bound], chunk: Chunk, share: list[chunks.Place]) -> None:
+    metadata, arrays = store.metadata(), store.arrays("r+")
     show = next(iter(calls.values())).tiled.job.options.progress
     with Progress(len(share), show, "chunk") as bar:
-        for point, group in itertools.groupby(share, key=lambda item: item[0]):
+        for point, group in itertools.groupby(share, key=lambda place: place[0]):
             regions = [region for _, region in group]
-            for region, canvas in _computed(calls[point], chunk, regions):
+            for region, canvas in chunks.computed(calls[point], chunk, regions):
+                if store.metadata() != metadata:  # The lock went with the folder.
+                    raise ValueError(
+                        f"{store.path} was deleted or replaced while this call wrote to it. Give "
+                        "each call a path of its own, and run this one again."
+                    )
                 _save(store.path, arrays, point, calls[point].tiled.job, region, canvas)
                 bar.advance()
 
 
-def _computed(bound: Bound, chunk: Chunk, regions: list[Region]) -> Iterator[tuple[Region, Canvas]]:
-    job = bound.tiled.job
-    prepared = planner.for_arrays(job, bound.operands)
-    if any(side % part for side, part in zip(chunk, prepared.tile, strict=True)):
-        prepared = planner.for_arrays(job, bound.operands, largest=chunk)
-    by_index = {_index(region, chunk): region for region in regions}
-    canvases: dict[Region, Canvas] = {}
-    for piece, blocks in stream.Stream(job, prepared, bound.operands).run(regions):
-        region = by_index[_index(piece, chunk)]
-        if region not in canvases:
-            canvases[region] = Canvas(job, region)
-        canvases[region].paint(piece, blocks)
-        if not canvases[region].missing:
-            yield region, canvases.pop(region)
-
-
 def _save(
-    path: pathlib.Path, arrays: list[Any], point: Point, job: Job, region: Region, canvas: Canvas
+    path: pathlib.Path,
+    arrays: list["Array"],
+    point: Point,
+    job: Job,
+    region: Region,
+    canvas: Canvas,
 ) -> None:
-    spans = [slice(span.start, span.stop) for span in region]
     try:
-        for port, array, block in zip(job.outputs, arrays, canvas.arrays, strict=True):
-            array[(*point, *port.window(spans))] = block
-            if port.mirror and region[ROWS] != region[COLUMNS]:
-                array[(*point, *port.window(spans[::-1]))] = block.transpose(port.mirror)
+        for spec, array, block in zip(job.outputs, arrays, canvas.arrays, strict=True):
+            array[chunks.selection(spec, point, region)] = block
+            if spec.mirror and region[ROWS] != region[COLUMNS]:
+                array[chunks.selection(spec, point, region[::-1])] = block.transpose(spec.mirror)
     except OSError as error:
         error.add_note(f"The finished chunks are safe in {path}. Run the same call to resume.")
         raise

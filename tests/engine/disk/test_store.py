@@ -1,7 +1,10 @@
 """Kernels on disk: what plain Zarr sees, resuming, and refusing."""
 
 import errno
+import fcntl
+import functools
 import pathlib
+import re
 import shutil
 import sys
 
@@ -14,7 +17,7 @@ from support.kernels import examples, mlp, mlp_ntk, rbf
 
 import ntkbatch as nb
 from ntkbatch import stax
-from ntkbatch._engine.disk import writing
+from ntkbatch._engine.disk import lock, store, writing
 
 X, X2 = examples(11, 3), examples(6, 3, seed=1)
 FIXTURE = pathlib.Path(__file__).parent / "store_format_1.zarr"
@@ -93,6 +96,127 @@ def test_a_finished_store_is_not_written_again_but_a_damaged_one_is_mended(path)
     (path / "c/0/1").write_bytes(b"cut short")
     (path / "c/2/2").unlink()
     assert_close(write(path)[...], mlp_ntk(X))
+
+
+DAMAGE = {
+    "zeros": lambda data: bytes(len(data)),
+    "one bit": lambda data: bytes([data[0] ^ 1]) + data[1:],
+    "empty": lambda data: b"",
+    "longer": lambda data: data + data,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
+def test_a_damaged_chunk_is_computed_again_and_no_other(path, damage):
+    both = write(path, x2=X2, get=("nngp", "ntk"))
+    before, file = contents(path / "ntk/c"), path / "ntk/c/1/0"
+    file.write_bytes(damage(file.read_bytes()))
+    with pytest.raises(ValueError, match="checksum"):
+        both.ntk[...]
+    assert_close(write(path, x2=X2, get=("nngp", "ntk")).ntk[...], mlp_ntk(X, X2))
+    assert [name for name, now in contents(path / "ntk/c").items() if now != before[name]] == [file]
+
+
+@pytest.mark.parametrize("solver", ["cholesky", "cg"])
+def test_fit_mends_the_store_that_it_reads(path, solver):
+    write(path)
+    file = path / "c/2/0"
+    file.write_bytes(DAMAGE["zeros"](file.read_bytes()))
+    options = {"diag_reg": 1, "diag_reg_absolute_scale": True, "tolerance": 1e-6}
+    posterior = nb.predict.fit(mlp().kernel_fn, X, X, out=path, solver=solver, **options)
+    expected = np.linalg.solve(mlp_ntk(X) + np.eye(11), X)
+    assert_close(posterior.weights, expected, 1e-4, scale=abs(expected).max())
+
+
+METADATA_DAMAGE = {
+    "empty": lambda text: "",
+    "cut short": lambda text: text[:200],
+    "zeros": lambda text: "\0" * len(text),
+    "a list": lambda text: "[]",
+    "byte order": lambda text: text.replace("little", "big"),
+    "type": lambda text: text.replace('"float32"', '"int32"'),
+    "shape": lambda text: text.replace("11", "10", 1),
+    "chunk": lambda text: text.replace('"chunk": [\n        4', '"chunk": [2'),
+    "format": lambda text: text.replace('"format": 2', '"format": 1'),
+    "field": lambda text: text.replace('"digest"', '"digesu"'),
+    "key": lambda text: text.replace('"ntkbatch"', '"ntkbatcg"'),
+}
+
+
+@pytest.mark.parametrize("damage", METADATA_DAMAGE.values(), ids=METADATA_DAMAGE)
+def test_damaged_metadata_is_named(path, damage):
+    write(path)
+    file = path / "zarr.json"
+    file.write_text(damage(file.read_text()))
+    with pytest.raises(ValueError, match=re.escape(f"{file} is damaged")):
+        write(path)
+
+
+def test_the_damaged_metadata_of_one_array_is_named(path):
+    write(path, get=("nngp", "ntk"))
+    (path / "ntk/zarr.json").write_text("")
+    with pytest.raises(ValueError, match=r"ntk/zarr\.json is damaged"):
+        write(path, get=("nngp", "ntk"))
+
+
+def while_writing(monkeypatch, path, intrude):
+    """Writes a store, and calls `intrude` after its first chunk."""
+    save = writing._save
+
+    def save_and_intrude(*args):
+        save(*args)
+        monkeypatch.setattr(writing, "_save", save)
+        intrude()
+
+    monkeypatch.setattr(writing, "_save", save_and_intrude)
+    return write(path)
+
+
+def test_one_call_writes_at_a_time_and_any_number_read(monkeypatch, path):
+    def again():
+        with pytest.raises(ValueError, match="being written by another call"):
+            write(path)
+
+    assert_close(while_writing(monkeypatch, path, again)[...], mlp_ntk(X))
+    assert {file.name for file in path.iterdir()} == {"c", "zarr.json"}
+    with lock.writing(path):
+        assert_close(write(path)[...], mlp_ntk(X))
+
+
+def test_a_writer_stops_when_its_store_is_replaced(monkeypatch, path):
+    def replace():
+        shutil.rmtree(path)
+        write(path, x1=2 * X)
+
+    with pytest.raises(ValueError, match="deleted or replaced"):
+        while_writing(monkeypatch, path, replace)
+    assert_close(zarr.open(path, mode="r")[...], mlp_ntk(2 * X))
+
+
+@pytest.mark.parametrize("has_locks", [True, False])
+def test_of_two_calls_that_find_a_path_free_one_is_refused(monkeypatch, path, has_locks):
+    def no_locks(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    write_once, errors = store._write_once, []
+
+    def overtaken(*args):
+        monkeypatch.setattr(store, "_write_once", write_once)
+        try:
+            write(path, x1=2 * X)
+        except ValueError as error:
+            errors.append(error)
+        write_once(*args)
+
+    monkeypatch.setattr(store, "_write_once", overtaken)
+    if not has_locks:
+        monkeypatch.setattr(fcntl, "flock", no_locks)
+    try:
+        write(path)
+    except ValueError as error:
+        errors.append(error)
+    assert len(errors) == 1
+    assert_close(zarr.open(path, mode="r")[...], mlp_ntk(X if has_locks else 2 * X))
 
 
 def test_a_chunk_of_nan_counts_as_written(path):
@@ -190,17 +314,78 @@ def test_an_unfinished_store_of_format_1_resumes(path):
     assert kept.items() <= contents(path).items()
 
 
-def test_what_cannot_be_stored(monkeypatch, path):
-    with pytest.raises(ValueError, match='get="ntk"'):
-        write(path, get=None)
-    with pytest.raises(ValueError, match="NaN"):
-        write(path, lambda a, b, get: rbf(a, b) > 0.5)
-    with pytest.raises(ValueError, match="outside them"):
-        jax.jit(lambda x: write(path, x1=x))(X)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(100, 90, 10))
-    with pytest.raises(nb.MemoryBudgetError, match="on disk"):
-        write(path)
+def test_zeros_in_a_store_of_format_1_are_computed_again(path):
+    shutil.copytree(FIXTURE, path)
+    (path / "c/0/0").write_bytes(DAMAGE["zeros"]((path / "c/0/0").read_bytes()))
+    x = np.arange(18, dtype="float32").reshape(6, 3) % 5 - 1.5
+    assert_close(write(path, x1=x, size=3)[...], mlp_ntk(x))
+    assert zarr.open(path, mode="r").attrs["ntkbatch"]["format"] == 1
+
+
+def after(prepare):
+    return lambda path: (prepare(path), write(path))
+
+
+def having(function, **options):
+    return functools.partial(write, function=function, **options)
+
+
+def deleted(path):
+    shutil.rmtree(path)
+    return write(path)
+
+
+def elsewhere(path):
+    return write(path.with_name("other.zarr"))
+
+
+def near(a, b, get):
+    return rbf(a, b) > 0.5
+
+
+def spatial(*tail):
+    kernel_fn = stax.serial(stax.Conv(1, (1,)), *tail).kernel_fn
+    return functools.partial(write, function=kernel_fn, x1=examples(2, 30, 1))
+
+
+def swept(path):
+    return nb.sweep(mlp, {"W_std": [1.0]}, X, out=path, device_count=1)
+
+
+def traced(path):
+    return jax.jit(lambda x: write(path, x1=x))(X)
+
+
+# Each mistake, its error, and the remedy that the message advises.
+MISTAKES = [
+    (lambda _: write("s3://bucket/k"), ValueError, "mounted file system", write),
+    (having(None, get=None), ValueError, 'get="ntk"', write),
+    (having(near), ValueError, "Cast it", having(lambda *args: near(*args).astype(float))),
+    (
+        having(lambda a, b, get: {"k+": rbf(a, b), "k-": rbf(a, b)}),
+        ValueError,
+        "letters or digits",
+        having(lambda a, b, get: {"k1": rbf(a, b), "k2": rbf(a, b)}),
+    ),
+    (traced, ValueError, "outside them", write),
+    (traced, ValueError, "use `sweep", swept),
+    (spatial(), nb.MemoryBudgetError, "on disk.*with Flatten", spatial(stax.Flatten())),
+    (after(having(None, get="nngp")), ValueError, "another path", elsewhere),
+    (after(having(None, get="nngp")), ValueError, "delete this one", deleted),
+    (after(lambda path: (path / "notes").mkdir(parents=True)), FileExistsError, "delete", deleted),
+]
+
+
+@pytest.mark.parametrize(("mistake", "error", "message", "remedy"), MISTAKES)
+def test_the_remedy_of_each_error_works(monkeypatch, path, mistake, error, message, remedy):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(9000, 0, 9000))
+    with pytest.raises(error, match=message):
+        mistake(path)
+    assert path.exists() == (remedy in (deleted, elsewhere))
+    assert all(np.isfinite(array[...]).all() for array in jax.tree.leaves(remedy(path)))
+
+
+def test_without_zarr_the_extra_is_named(monkeypatch, path):
     monkeypatch.setitem(sys.modules, "zarr", None)
     with pytest.raises(ImportError, match='"zarr" extra'):
         write(path)
-    assert not path.exists()
