@@ -1,6 +1,5 @@
 """Layers. Each is a pytree, and unpacks to `(init_fn, apply_fn, kernel_fn)`."""
 
-from ntkbatch._layers.activations.activation import ABRelu, Abs, Erf, LeakyRelu, Relu, Sigmoid_like
 from ntkbatch._layers.activations.elementwise import Elementwise, ElementwiseNumerical
 from ntkbatch._layers.activations.exponentials import Cos, Exp, Gabor, Gaussian, Rbf, Sin
 from ntkbatch._layers.activations.powers import (
@@ -11,7 +10,8 @@ from ntkbatch._layers.activations.powers import (
     RectifiedMonomial,
     Sign,
 )
-from ntkbatch._layers.activations.sigmoids import Gelu, Tanh
+from ntkbatch._layers.activations.rectifiers import ABRelu, Abs, LeakyRelu, Relu
+from ntkbatch._layers.activations.sigmoids import Erf, Gelu, Sigmoid_like, Tanh
 from ntkbatch._layers.affine import Conv, Dense
 from ntkbatch._layers.attention import AttentionMechanism, GlobalSelfAttention, PositionalEmbedding
 from ntkbatch._layers.branching import FanOut, Identity

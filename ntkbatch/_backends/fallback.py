@@ -5,49 +5,54 @@ an older trace. So native results pass through a primitive, which decides when i
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
-from jax.extend.core import Primitive
+from jax import Array
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import mlir
 
 from ntkbatch._core import compat
 from ntkbatch._core.selection import pick
+from ntkbatch._core.types import TreeDef
 
-Portable = Callable[..., list[Any]]
+T = TypeVar("T")
+Portable = Callable[..., list[Array]]
 
 
-def unless_exported(results: Any, portable: Callable[..., Any], *args: Any) -> Any:
+def unless_exported(results: T, portable: Callable[..., T], *args: object) -> T:
     """`results`, or in an exported program `portable(*args)`, which is not traced otherwise."""
-    given: Any
-    wanted: Any
+    given: TreeDef
+    wanted: TreeDef
     (operands, given), (values, wanted) = jax.tree.flatten(args), jax.tree.flatten(results)
 
-    def flat(*operands: Any) -> list[Any]:
+    def flat(*operands: Array) -> list[Array]:
         return jax.tree.leaves(portable(*given.unflatten(operands)))
 
     return wanted.unflatten(_fallback_p.bind(*values, *operands, count=len(values), portable=flat))
 
 
-def _passed(*operands: Any, count: int, portable: Portable) -> list[Any]:
+def _passed(*operands: Array, count: int, portable: Portable) -> list[Array]:
     return list(operands[:count])
 
 
-def _lower(context: Any, *operands: Any, count: int, portable: Portable) -> Any:
+def _lower(
+    context: mlir.LoweringRuleContext, *operands: Array, count: int, portable: Portable
+) -> Any:
     if not compat.is_exported(context):
         return operands[:count]
     return mlir.lower_fun(lambda *values: portable(*values[count:]))(context, *operands)
 
 
 def _batched(
-    operands: Sequence[Any], axes: Sequence[Any], *, count: int, portable: Portable
-) -> tuple[Any, Any]:
+    operands: Sequence[Array], axes: Sequence[int | None], *, count: int, portable: Portable
+) -> tuple[list[Array], Sequence[int | None]]:
     size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
     mapped = jax.vmap(portable, tuple(axes[count:]), list(axes[:count]), axis_size=size)
     return _fallback_p.bind(*operands, count=count, portable=mapped), axes[:count]
 
 
-def _without_unused(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+def _without_unused(used: list[bool], equation: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
     """Lets the native call see which of its results nothing reads."""
     needed = [*used, *[any(used)] * (len(equation.invars) - len(used))]
     if not any(used):

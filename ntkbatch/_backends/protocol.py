@@ -32,7 +32,8 @@ class Speed(NamedTuple):
 class Backend(Protocol):
     """Runs programs whose output has no spatial axes, on inputs (examples, *spatial, channels).
 
-    Inputs and coefficients may be traced, by `jit`, `vmap` or `shard_map`.
+    Inputs and coefficients may be traced, by `jit`, `vmap` or `shard_map`. A program that ends in
+    `ops.Weights` is one whose kernels may overflow on the way; `units.plain` makes it ordinary.
     """
 
     name: str

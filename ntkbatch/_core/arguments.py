@@ -13,11 +13,10 @@ import numpy as np
 
 from ntkbatch._core.node import Node
 from ntkbatch._core.spelling import suggestion
+from ntkbatch._core.types import AnyArray, Scalar
 
-Scalar = float | jax.Array
 
-
-def scalar(name: str, value: Any) -> Scalar:
+def scalar(name: str, value: object) -> Scalar:
     """A hyperparameter: a float, or a 0-d JAX array, which may be traced."""
     if isinstance(value, jax.Array | np.ndarray) and value.ndim:
         raise ValueError(
@@ -45,21 +44,21 @@ def integer(name: str, value: Any) -> int:
         ) from None
 
 
-def positive(name: str, value: Any) -> int:
+def positive(name: str, value: object) -> int:
     number = integer(name, value)
     if number < 1:
         raise ValueError(f"`{name}` must be at least 1, but is {number}.")
     return number
 
 
-def sizes(name: str, values: Any) -> tuple[int, ...]:
+def sizes(name: str, values: object) -> tuple[int, ...]:
     """A tuple of positive integers."""
     if not isinstance(values, Iterable):
         raise TypeError(f"`{name}` must be a tuple of integers, such as (3, 3), but is {values!r}.")
     return tuple(positive(f"{name}[{i}]", value) for i, value in enumerate(values))
 
 
-def choice(name: str, value: Any, options: type[enum.Enum]) -> str:
+def choice(name: str, value: object, options: type[enum.Enum]) -> str:
     """The name of a member of `options`, given as that name or as the member."""
     value = value.value if isinstance(value, enum.Enum) else value
     if not isinstance(value, str) or value not in options.__members__:
@@ -68,17 +67,18 @@ def choice(name: str, value: Any, options: type[enum.Enum]) -> str:
     return value
 
 
-def integers(name: str, values: Any) -> tuple[int, ...]:
+def integers(name: str, values: object) -> tuple[int, ...]:
     """A tuple of integers, from one or from several."""
-    several = isinstance(values, Iterable) and getattr(values, "ndim", 1) > 0
-    return tuple(integer(name, value) for value in (values if several else [values]))
+    if isinstance(values, Iterable) and getattr(values, "ndim", 1) > 0:
+        return tuple(integer(name, value) for value in values)
+    return (integer(name, values),)
 
 
 class Constant(Node):
     """A hyperparameter that is an array. Its shape is structure."""
 
     _children = ("value",)
-    value: Any
+    value: AnyArray | float
     shape: tuple[int, ...]
 
     def __init__(self, name: str, value: Any) -> None:

@@ -7,7 +7,8 @@ diagonal is kept.
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from types import EllipsisType
+from typing import Any, NamedTuple, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +16,32 @@ import numpy as np
 from jax import Array, lax
 
 from ntkbatch._core import symbolic
+from ntkbatch._core.types import AnyArray, Shape
 
-Shape = tuple[int, ...]
+DimensionNumbers = tuple[tuple[Sequence[int], Sequence[int]], tuple[Sequence[int], Sequence[int]]]
+"""As for `lax.dot_general`."""
+Entry = int | slice | np.ndarray | EllipsisType | None
+"""One part of an index."""
+
+
+class KernelLike(Protocol):
+    """What is read here of a `Kernel`, whose own methods call these functions."""
+
+    @property
+    def cov2(self) -> Array | None: ...
+    @property
+    def diagonal_batch(self) -> bool: ...
+    @property
+    def diagonal_spatial(self) -> bool: ...
+    @property
+    def shape1(self) -> Shape: ...
+    @property
+    def shape2(self) -> Shape: ...
+    @property
+    def batch_axis(self) -> int: ...
+    @property
+    def channel_axis(self) -> int: ...
+    def replace(self, **changes: object) -> Self: ...
 
 
 class Matrix(NamedTuple):
@@ -36,13 +61,13 @@ def with_size(shape: Shape, axis: int, size: int) -> Shape:
     return tuple(sizes)
 
 
-def spatial_axes(k: Any) -> list[int]:
+def spatial_axes(k: KernelLike) -> list[int]:
     ndim = len(k.shape1)
     others = [axis % ndim for axis in (k.batch_axis, k.channel_axis) if axis is not None]
     return [axis for axis in range(ndim) if axis not in others]
 
 
-def matrices(k: Any) -> Iterator[Matrix]:
+def matrices(k: KernelLike) -> Iterator[Matrix]:
     """Those that are there, but for a 0-d zero NTK."""
     for name, sets in (("nngp", (0, 1)), ("ntk", (0, 1)), ("cov1", (0, 0)), ("cov2", (1, 1))):
         value = getattr(k, name)
@@ -66,23 +91,23 @@ def on_side(m: Matrix, side: int, values: Array, channel_axis: int) -> Array:
     return values.reshape(shape)
 
 
-def masked(k: Any, mask1: Any, mask2: Any) -> dict[str, Any]:
+def masked(k: KernelLike, mask1: Array | None, mask2: Array | None) -> dict[str, object]:
     """Zeroes the entries of positions at which all channels are hidden."""
     masks = mask1, mask1 if mask2 is None and k.cov2 is None else mask2
-    changes = {"mask1": mask1, "mask2": mask2}
+    changes: dict[str, object] = {"mask1": mask1, "mask2": mask2}
     for m in matrices(k):
         value = m.value
         for side, which in enumerate(m.sets):
-            if masks[which] is not None:
-                hidden = jnp.all(masks[which], k.channel_axis, keepdims=True)
+            if (mask := masks[which]) is not None:
+                hidden = jnp.all(mask, k.channel_axis, keepdims=True)
                 value = jnp.where(on_side(m, side, hidden, k.channel_axis), 0, value)
         changes[m.name] = value
     return changes
 
 
-def along(k: Any, axis: int, linear: Callable[[Array, int], Array]) -> dict[str, Any]:
+def along(k: KernelLike, axis: int, linear: Callable[[Array, int], Array]) -> dict[str, object]:
     """Applies `linear(array, its axis)` to both sides of one axis of the outputs."""
-    changes = {}
+    changes: dict[str, object] = {}
     for m in matrices(k):
         value = m.value
         for own in set(m.where[axis]):
@@ -101,7 +126,7 @@ class Product(NamedTuple):
     """For each axis of the result, whether the outputs supply it, and as which of their axes."""
 
     @classmethod
-    def of(cls, numbers: Any, on_left: bool, ndim: int, other_ndim: int) -> "Product":
+    def of(cls, numbers: DimensionNumbers, on_left: bool, ndim: int, other_ndim: int) -> "Product":
         """`on_left` says whether the outputs are the left operand."""
         step = 1 if on_left else -1
         contracted, shared = (dict(zip(*pair[::step], strict=True)) for pair in numbers)
@@ -118,7 +143,9 @@ class Product(NamedTuple):
         return None if axis in self.contracted else self.result.index((True, axis))
 
 
-def product_layout(k: Any, product: Product, other1: Shape, other2: Shape, who: str) -> Any:
+def product_layout(
+    k: KernelLike, product: Product, other1: Shape, other2: Shape, who: str
+) -> dict[str, object]:
     """The static fields after a `dot_general`. Raises if the kernel doesn't determine it."""
     batch, channel = (axis % len(k.shape1) for axis in (k.batch_axis, k.channel_axis))
     if channel in product.contracted | product.shared:
@@ -141,13 +168,13 @@ def product_layout(k: Any, product: Product, other1: Shape, other2: Shape, who: 
     }
 
 
-def multiplied(k: Any, product: Product, other1: Array, other2: Array) -> dict[str, Any]:
+def multiplied(k: KernelLike, product: Product, other1: Array, other2: Array) -> dict[str, object]:
     """The matrices after a `dot_general`."""
     batch, channel = (axis % len(k.shape1) for axis in (k.batch_axis, k.channel_axis))
     order = sorted(product.result, key=lambda entry: entry != (True, batch))
     order.remove((True, channel))
     partners = {other: own for own, other in (product.contracted | product.shared).items()}
-    changes = {}
+    changes: dict[str, object] = {}
     for m in matrices(k):
         labels = {(True, axis): pair for axis, pair in m.where.items()}
         for axis in range(other1.ndim):
@@ -163,7 +190,7 @@ def multiplied(k: Any, product: Product, other1: Array, other2: Array) -> dict[s
     return changes
 
 
-def spelled_out(idx: Any, ndim: int, who: str) -> list[Any]:
+def spelled_out(idx: Entry | tuple[Entry, ...], ndim: int, who: str) -> list[Entry]:
     """An index with an entry for each axis, and None for each new one."""
     entries = list(idx) if isinstance(idx, tuple) else [idx]
     missing = ndim - sum(entry is not None and entry is not ... for entry in entries)
@@ -174,12 +201,16 @@ def spelled_out(idx: Any, ndim: int, who: str) -> list[Any]:
     return [*entries[:at], *[slice(None)] * missing, *entries[at + 1 :]]
 
 
-def is_whole(entry: Any) -> bool:
+def is_whole(entry: Entry) -> bool:
     return isinstance(entry, slice) and entry == slice(None)
 
 
-def _is_integer(entry: Any) -> bool:
-    return entry is not None and not isinstance(entry, slice) and not np.ndim(entry)
+def _is_integer(entry: object) -> bool:
+    return (
+        entry is not None
+        and not isinstance(entry, slice)
+        and not getattr(entry, "ndim", isinstance(entry, list))
+    )
 
 
 def _reach(entry: Any) -> int:
@@ -200,7 +231,7 @@ def indexed_shape(shape: Shape, entries: Sequence[Any]) -> Shape:
     return np.empty((*shape, 0))[tuple(entries)].shape[:-1]  # The last axis saves the memory.
 
 
-def index_layout(k: Any, entries: Sequence[Any], who: str) -> dict[str, Any]:
+def index_layout(k: KernelLike, entries: Sequence[Any], who: str) -> dict[str, object]:
     """The static fields after indexing. Raises if the kernel doesn't determine it."""
     places = [i for i, entry in enumerate(entries) if entry is not None]
     batch, channel = places[k.batch_axis], places[k.channel_axis]
@@ -227,13 +258,13 @@ def index_layout(k: Any, entries: Sequence[Any], who: str) -> dict[str, Any]:
     }
 
 
-def indexed(k: Any, entries: Sequence[Any]) -> dict[str, Any]:
+def indexed(k: KernelLike, entries: Sequence[Any]) -> dict[str, object]:
     """The matrices after indexing."""
     own = [entry for entry in entries if entry is not None]
     layout = index_layout(k, entries, "The index")
     after = k.replace(**layout)
     group = 1 if k.diagonal_spatial else 2
-    changes = {}
+    changes: dict[str, object] = {}
     for m in matrices(k):
         value = m.value
         for axis, pair in reversed(m.where.items()):
@@ -248,6 +279,6 @@ def indexed(k: Any, entries: Sequence[Any]) -> dict[str, Any]:
     return changes
 
 
-def full_mask(mask: Any, shape: Shape, channel_axis: int) -> Array:
+def full_mask(mask: AnyArray, shape: Shape, channel_axis: int) -> Array:
     """`mask` broadcast to `shape` along every axis but the channels."""
     return jnp.broadcast_to(mask, with_size(shape, channel_axis, mask.shape[channel_axis]))

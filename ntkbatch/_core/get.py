@@ -11,7 +11,7 @@ from ntkbatch._core.spelling import suggestion
 Get = str | tuple[str, ...] | None
 
 
-def canonical(get: Any, known: Sequence[str] = FIELDS) -> Get:
+def canonical(get: object, known: Sequence[str] = FIELDS) -> Get:
     """`get` checked and lower-cased, with a list made a tuple so that it can be hashed."""
     if get is None:
         return None
@@ -38,7 +38,7 @@ def names_in(get: Get, known: Sequence[str] = FIELDS) -> tuple[str, ...]:
     return (get,) if isinstance(get, str) else get
 
 
-def select(kernel: Any, get: Get, type_name: str = "AnalyticKernel") -> Any:
+def select(kernel: object, get: Get, type_name: str = "AnalyticKernel") -> Any:
     """The kernel itself, one of its fields, or a namedtuple of fields in the order asked."""
     if get is None:
         return kernel
@@ -56,5 +56,5 @@ def named_tuple(type_name: str, fields: tuple[str, ...]) -> Any:
     return cls
 
 
-def _rebuild(type_name: str, fields: tuple[str, ...], values: tuple[Any, ...]) -> Any:
+def _rebuild(type_name: str, fields: tuple[str, ...], values: tuple[object, ...]) -> object:
     return named_tuple(type_name, fields)(*values)

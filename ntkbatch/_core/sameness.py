@@ -4,7 +4,7 @@ The NTK of a Relu network has a cusp at identical inputs: a rounding error e in 
 becomes an error sqrt(e) in the kernel. So such entries are copied from the variances.
 """
 
-from typing import Any
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -74,7 +74,7 @@ def pin(x: Array, value: Array) -> Array:
     return _pin_p.bind(*compat.vary_together(jnp.broadcast_arrays(x, value)))
 
 
-def _pin_batched(operands: Any, axes: Any) -> tuple[Array, int]:
+def _pin_batched(operands: Sequence[Array], axes: Sequence[int | None]) -> tuple[Array, int]:
     pairs = zip(operands, axes, strict=True)
     return pin(
         *(jnp.expand_dims(a, 0) if i is None else jnp.moveaxis(a, i, 0) for a, i in pairs)

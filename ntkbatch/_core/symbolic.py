@@ -1,7 +1,7 @@
 """Sizes that `jax.export` leaves open until the exported program is called.
 
 `n == m` is False for two such sizes although they may turn out equal, and `n < m` may raise. On
-plain integers every function here does the obvious thing.
+plain integers every function here does the obvious thing. Both kinds are annotated as `int`.
 """
 
 import bisect
@@ -15,21 +15,22 @@ import numpy as np
 from jax import lax
 
 from ntkbatch._core import compat
+from ntkbatch._core.types import AnyArray
 
 UNBOUNDED = 2**30
 
 
-def any_in(sizes: Sequence[Any]) -> bool:
+def any_in(sizes: Sequence[object]) -> bool:
     others = [size for size in sizes if not isinstance(size, int | np.integer | None)]
     # Imported late: on the oldest JAX it needs absl, which JAX does not install.
     return bool(others) and any(map(importlib.import_module("jax.export").is_symbolic_dim, others))
 
 
-def least(a: Any, b: Any) -> Any:
+def least(a: int, b: int) -> int:
     return jax.core.min_dim(a, b) if any_in((a, b)) else min(a, b)
 
 
-def most(size: Any) -> int:
+def most(size: int) -> int:
     """The largest that `size` can turn out to be, or `UNBOUNDED`."""
 
     def is_within(bound: int) -> bool:
@@ -50,14 +51,14 @@ def value(size: Any) -> Any:
     return jnp.asarray(size).astype(np.int32) if any_in([size]) else size
 
 
-def may_equal(first: Sequence[Any], second: Sequence[Any]) -> bool:
+def may_equal(first: Sequence[int], second: Sequence[int]) -> bool:
     """Whether two shapes are equal, or can turn out so."""
     return len(first) == len(second) and all(
         a == b or any_in((a, b)) for a, b in zip(first, second, strict=True)
     )
 
 
-def common(a: Any, b: Any) -> tuple[Any, Any, Any]:
+def common(a: jax.Array, b: jax.Array) -> tuple[jax.Array | bool, jax.Array, jax.Array]:
     """For arrays whose shapes `may_equal`: whether they do, and the corner that both have."""
     if a.shape == b.shape:
         return True, a, b
@@ -67,6 +68,6 @@ def common(a: Any, b: Any) -> tuple[Any, Any, Any]:
     return equal, leading(a, corner), leading(b, corner)
 
 
-def leading(array: Any, shape: Sequence[Any]) -> Any:
+def leading(array: AnyArray, shape: Sequence[int]) -> jax.Array:
     """The corner of `array` that has this shape."""
     return lax.slice(array, (0,) * len(shape), shape)

@@ -59,14 +59,14 @@ class KernelFunction(Node, abc.ABC):
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
     @abc.abstractmethod
-    def _traits(self, *args: Any, **kwargs: Any) -> Traits:
+    def _traits(self, *args: object, **kwargs: object) -> Traits:
         """Describes the call with these arguments, in which arrays may be `ShapeDtypeStruct`s.
 
         Raises whatever the call itself would for an invalid network, input or option.
         """
 
     def _traits_within(
-        self, memory_limit: int | None, args: Sequence[Any], kwargs: dict[str, Any]
+        self, memory_limit: int | None, args: Sequence[object], kwargs: dict[str, object]
     ) -> Traits:
         """`_traits`, for a function that can split its own work to keep to a limit."""
         return self._traits(*args, **kwargs)
@@ -84,6 +84,6 @@ class KernelFunction(Node, abc.ABC):
         """A set of examples in the form in which this function takes tiles of it."""
         return x
 
-    def _packed(self, *args: Any, **kwargs: Any) -> "KernelFunction":
+    def _packed(self, *args: object, **kwargs: object) -> "KernelFunction":
         """The same function with few leaves, for calls like this one on sets of any size."""
         return self

@@ -13,21 +13,22 @@ Sohl-Dickstein et al. (arXiv:2001.07301) for "standard".
 
 import math
 import string
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from ntkbatch._core import arguments
-from ntkbatch._core.arguments import Scalar
 from ntkbatch._core.covariance import with_size
 from ntkbatch._core.spelling import suggestion
+from ntkbatch._core.types import Scalar, Shape
 from ntkbatch._network import windows
-from ntkbatch._network.layer import Unary
+from ntkbatch._network.layer import Params
 from ntkbatch._network.requirements import Requirements
-from ntkbatch._network.state import KernelState, Shape
+from ntkbatch._network.rule import level
+from ntkbatch._network.state import Changes, Draw, KernelState, Scaled
+from ntkbatch._network.unary import Unary
 from ntkbatch._program import ops
 
 _PARAMETERIZATIONS = ("ntk", "standard")
@@ -42,7 +43,9 @@ class Affine(Unary):
     parameterization: str
     s: tuple[int, ...]
 
-    def _set_scales(self, W_std: Any, b_std: Any, parameterization: Any, s: Any) -> None:
+    def _set_scales(
+        self, W_std: Scalar, b_std: Scalar | None, parameterization: str, s: Sequence[int]
+    ) -> None:
         name = str(parameterization).lower()
         if name not in _PARAMETERIZATIONS:
             hint = suggestion(name, _PARAMETERIZATIONS)
@@ -72,7 +75,7 @@ class Affine(Unary):
     def _width(self, declared: int) -> int:
         return declared * self.s[1] if self.parameterization == "standard" else declared
 
-    def _params(self, rng: Array, shape: Shape) -> Any:
+    def _params(self, rng: Array, shape: Shape) -> Params:
         (W_key, b_key), (W_shape, b_shape) = jax.random.split(rng), self._param_shapes(shape)
         W = jax.random.normal(W_key, W_shape)
         standard = self.parameterization == "standard"
@@ -83,8 +86,9 @@ class Affine(Unary):
         b = jax.random.normal(b_key, b_shape)
         return W, b * self.b_std if standard else b
 
-    def _forward(self, params: Any, x: Array) -> Array:
+    def _forward(self, params: Params, x: Array) -> Array:
         W, b = params
+        assert W is not None
         if (b is None) != (self.b_std is None):
             raise ValueError(
                 f"{self!r} got params {'without' if b is None else 'with'} a bias. Pass the "
@@ -96,10 +100,12 @@ class Affine(Unary):
         # The weights take the scale, so that a GPU cannot fold it into the convolution call.
         W = scale * jnp.asarray(W, dtype)
         y = self._product(W, x.astype(W.dtype))
-        return y if b is None else y + (b if standard else self.b_std * b)
+        if b is None or self.b_std is None:
+            return y
+        return y + (b if standard else self.b_std * b)
 
-    def _describe(self, k: KernelState, who: str) -> dict[str, Any]:
-        return {"is_gaussian": True, "origin": who, "weights": frozenset([who])}
+    def _describe(self, k: KernelState, who: str) -> Changes:
+        return {"is_gaussian": True, "origin": who, "weights": frozenset([Draw(who)])}
 
     def _roots(self, k: KernelState) -> ops.Weights:
         w, b = self.W_std, 0.0 if self.b_std is None else self.b_std
@@ -112,7 +118,7 @@ class Affine(Unary):
         return self._roots(k)
 
     def _rule(self, k: KernelState) -> KernelState:
-        c: Any = k.coefficients or self._roots(k).squared()
+        c = k.coefficients or self._roots(k).squared()
         mean = self._mean(k)
         return mean.replace(
             nngp=c.w_var * mean.nngp + c.b_var,
@@ -120,6 +126,15 @@ class Affine(Unary):
             cov2=None if k.cov2 is None else c.w_var * mean.cov2 + c.b_var,
             ntk=None if k.ntk is None else c.w_var * mean.ntk + c.ntk_gain * mean.nngp + c.ntk_bias,
         )
+
+    def _gains(self) -> Iterator[float]:
+        yield from (level(self.b_std), -level(self.b_std), level(self.W_std))
+
+    def _rescaled(self, item: Scaled, place: str) -> Scaled:
+        self._checked_shape(item.k.shape1, self._at(place))
+        op, scale = item.through(self._roots(item.k))
+        output = self._kernel(item.k.replace(coefficients=op), place)
+        return Scaled(output.replace(coefficients=None), scale)
 
     def _mean(self, k: KernelState) -> KernelState:
         """A, applied to every matrix."""
@@ -137,6 +152,13 @@ class Dense(Affine):
         channel_axis: The axis that the weights act on.
         parameterization: "ntk" or "standard".
         s: Under "standard", how many times wider than declared the input and the output are.
+
+    Returns:
+        A layer whose params are `(W, b)`, with None for `b` if `b_std` is.
+
+    Example:
+        >>> print(stax.Dense(512, W_std=2.0, b_std=1.0).kernel_fn(np.ones((1, 3)), None, "nngp"))
+        [[5.]]
     """
 
     out_dim: int
@@ -193,6 +215,13 @@ class Conv(Affine):
             ("NHWC", "HWIO", "NHWC") or its like in other dimensions.
         parameterization: "ntk" or "standard".
         s: Under "standard", how many times wider than declared the input and the output are.
+
+    Returns:
+        A layer whose params are `(W, b)`, with None for `b` if `b_std` is.
+
+    Example:
+        >>> stax.Conv(16, (3, 3), (2, 2), "SAME").init_fn(jax.random.key(0), (-1, 8, 8, 3))[0]
+        (-1, 4, 4, 16)
     """
 
     out_chan: int
@@ -289,7 +318,7 @@ class Conv(Affine):
             x = windows.pad(x, self._window(), i, [axis])
         return x, "VALID"
 
-    def _describe(self, k: KernelState, who: str) -> dict[str, Any]:
+    def _describe(self, k: KernelState, who: str) -> Changes:
         target = self._layouts()[2]
         axes = {"batch_axis": target.index("N"), "channel_axis": target.index("C")}
         return super()._describe(k, who) | axes
@@ -318,7 +347,7 @@ class Conv(Affine):
         return windows.window_sum(matrix, window, i, axes) / window.shape[i]
 
 
-def _checked_layouts(layouts: Any, count: int) -> tuple[str, ...] | None:
+def _checked_layouts(layouts: object, count: int) -> tuple[str, ...] | None:
     if layouts is None:
         return None
     if isinstance(layouts, list | tuple) and [type(x) for x in layouts] == [str] * 3:

@@ -16,7 +16,6 @@ Without it, and with the "IDENTITY" mechanism, for <,> the sum over pairs of pos
 import enum
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,18 +23,24 @@ import numpy as np
 from jax import Array, lax
 
 from ntkbatch._core import arguments, covariance
-from ntkbatch._core.arguments import Scalar
-from ntkbatch._network import inputs
-from ntkbatch._network.layer import Axial, Options
+from ntkbatch._core.types import AnyArray, Scalar, Shape
+from ntkbatch._network import input_state
+from ntkbatch._network.layer import Params
 from ntkbatch._network.requirements import ALL_PAIRS, Requirements
-from ntkbatch._network.state import KernelState, Shape
+from ntkbatch._network.state import Changes, Draw, KernelState, Keywords
 from ntkbatch._network.static_function import StaticFunction
+from ntkbatch._network.unary import Axial
 
 _EXACT = lax.Precision.HIGHEST
 
 
 class AttentionMechanism(enum.Enum):
-    """The function that turns the products of queries and keys into attention weights."""
+    """The function that turns the products of queries and keys into attention weights.
+
+    Example:
+        >>> print(stax.AttentionMechanism.SOFTMAX.fn()(jnp.zeros(2)))
+        [0.5 0.5]
+    """
 
     SOFTMAX = "SOFTMAX"
     IDENTITY = "IDENTITY"
@@ -44,12 +49,21 @@ class AttentionMechanism(enum.Enum):
 
     def fn(self) -> Callable[[Array], Array]:
         """The function itself. A softmax runs over the last axis."""
-        known: dict[str, Any] = {"SOFTMAX": jax.nn.softmax, "ABS": jnp.abs, "RELU": jax.nn.relu}
+        known: dict[str, Callable[[Array], Array]] = {
+            "SOFTMAX": jax.nn.softmax,
+            "ABS": jnp.abs,
+            "RELU": jax.nn.relu,
+        }
         return known.get(self.name, lambda logits: logits)
 
 
 class PositionalEmbedding(enum.Enum):
-    """How a trainable embedding of each position joins the input."""
+    """How a trainable embedding of each position joins the input.
+
+    Example:
+        >>> stax.PositionalEmbedding("SUM") is stax.PositionalEmbedding.SUM
+        True
+    """
 
     NONE = "NONE"
     SUM = "SUM"
@@ -81,6 +95,13 @@ class GlobalSelfAttention(Axial):
         val_pos_emb: Whether values see the embeddings, as queries and keys do.
         batch_axis: The axis that counts examples.
         channel_axis: The axis that counts channels.
+
+    Returns:
+        A layer whose output has the input's positions, and `n_chan_out` channels.
+
+    Example:
+        >>> stax.GlobalSelfAttention(16, 4, 4, n_heads=2).init_fn(jax.random.key(0), (-1, 10, 3))[0]
+        (-1, 10, 16)
     """
 
     _reads_mask = True
@@ -98,7 +119,7 @@ class GlobalSelfAttention(Axial):
     attention_mechanism: str
     pos_emb_type: str
     pos_emb_p_norm: float
-    pos_emb_decay_fn: Callable[[Any], Any] | None
+    pos_emb_decay_fn: Callable[[Array], Array] | None
     n_chan_pos_emb: int | None
     W_pos_emb_std: Scalar
     val_pos_emb: bool
@@ -118,7 +139,7 @@ class GlobalSelfAttention(Axial):
         attention_mechanism: str | AttentionMechanism = "SOFTMAX",
         pos_emb_type: str | PositionalEmbedding = "NONE",
         pos_emb_p_norm: float = 2,
-        pos_emb_decay_fn: Callable[[Any], Any] | None = None,
+        pos_emb_decay_fn: Callable[[Array], Array] | None = None,
         n_chan_pos_emb: int | None = None,
         W_pos_emb_std: Scalar = 1.0,
         val_pos_emb: bool = False,
@@ -165,7 +186,7 @@ class GlobalSelfAttention(Axial):
             )
         return self._with_width(shape, self.n_chan_out)
 
-    def _params(self, rng: Array, shape: Shape) -> Any:
+    def _params(self, rng: Array, shape: Shape) -> Params:
         keys, normal = jax.random.split(rng, 6), jax.random.normal
         width, extra = shape[self.channel_axis], self._embedding_width(shape)
         joined = width + extra if self.pos_emb_type == "CONCAT" else width
@@ -188,8 +209,11 @@ class GlobalSelfAttention(Axial):
             logits = jnp.where(hidden, jnp.finfo(logits.dtype).min / 2 if softmax else 0, logits)
         return AttentionMechanism(self.attention_mechanism).fn()(logits)
 
-    def _run(self, params: Any, x: Array, mask: Array | None, options: Options, who: str) -> Array:
+    def _run(
+        self, params: Params, x: Array, mask: Array | None, options: Keywords, who: str
+    ) -> Array:
         W_query, W_key, W_value, W_out, b, table = params
+        assert W_key is not None and W_value is not None and W_out is not None
         axes = self.batch_axis, self.channel_axis
 
         def rows(a: Array) -> Array:
@@ -223,12 +247,12 @@ class GlobalSelfAttention(Axial):
         y *= self.W_out_std / math.sqrt(len(W_out))
         spatial = [x.shape[axis] for axis in self._spatial_axes(x.ndim)]
         y = jnp.moveaxis(y.reshape(y.shape[0], *spatial, self.n_chan_out), (0, -1), axes)
-        return y if b is None else y + self.b_std * b
+        return y if b is None or self.b_std is None else y + self.b_std * b
 
     def _mask(self, mask: Array, shape: Shape) -> Array:
         return mask.all(self.channel_axis, keepdims=True)
 
-    def _describe(self, k: KernelState, who: str) -> dict[str, Any]:
+    def _describe(self, k: KernelState, who: str) -> Changes:
         if not self.linear_scaling and self.attention_mechanism != "IDENTITY":
             raise NotImplementedError(
                 f"{who} has no known kernel for {self.attention_mechanism!r} with "
@@ -236,7 +260,7 @@ class GlobalSelfAttention(Axial):
             )
         if self.pos_emb_type != "NONE":
             k.require_square(who)
-        return {"is_gaussian": True, "origin": who, "weights": frozenset([who])}
+        return {"is_gaussian": True, "origin": who, "weights": frozenset([Draw(who)])}
 
     def _embedded(self, k: KernelState) -> KernelState:
         """The kernel of the input joined with the embeddings."""
@@ -245,7 +269,7 @@ class GlobalSelfAttention(Axial):
         grid = np.indices([side for side in k.spatial for _ in range(2)], k.nngp.dtype)
         distance = (np.abs(grid[::2] - grid[1::2]) ** self.pos_emb_p_norm).sum(0)
         if self.pos_emb_decay_fn is None:
-            table: Any = (grid[::2] == grid[1::2]).all(0)
+            table: AnyArray = (grid[::2] == grid[1::2]).all(0)
         else:
             table = self.pos_emb_decay_fn(jnp.asarray(distance))
         table = jnp.broadcast_to(jnp.asarray(table, k.nngp.dtype), distance.shape)
@@ -278,7 +302,9 @@ class GlobalSelfAttention(Axial):
             logits = self.W_query_std * self.W_key_std * k.of_each_example(cov)
             if mask is None:
                 return self._attend(logits, None)
-            hidden = inputs.channels_last(mask, k).reshape(logits.shape[0], 1, logits.shape[-1])
+            hidden = input_state.channels_last(mask, k).reshape(
+                logits.shape[0], 1, logits.shape[-1]
+            )
             return self._attend(logits, hidden)
 
         first = weights(A["cov1"], k.mask1)

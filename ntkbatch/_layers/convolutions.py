@@ -1,14 +1,13 @@
 """Convolutions that are transposed, or that have other weights at each position."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ntkbatch._core.types import Shape
 from ntkbatch._layers.affine import Conv
 from ntkbatch._network import windows
 from ntkbatch._network.requirements import Bool, Diagonal, Requirements
-from ntkbatch._network.state import KernelState, Shape, at_equal_positions
+from ntkbatch._network.state import Changes, KernelState, at_equal_positions
 from ntkbatch._program import ops
 
 
@@ -17,6 +16,13 @@ class ConvTranspose(Conv):
     its positions. The arguments are `Conv`'s.
 
     An output is hidden if any input that reaches it, other than by wrapping around, is.
+
+    Returns:
+        A layer whose params are `(W, b)`, as `Conv`'s are.
+
+    Example:
+        >>> stax.ConvTranspose(4, (3,), (2,), "SAME").init_fn(jax.random.key(0), (-1, 8, 3))[0]
+        (-1, 16, 4)
     """
 
     def _places(self, spatial: Shape, who: str) -> Shape:
@@ -61,6 +67,13 @@ class ConvLocal(Conv):
     arXiv:1810.05148). The arguments are `Conv`'s, but `s[1]` doesn't widen the output.
 
     Equal positions follow `Conv`'s rule, and unequal ones are independent.
+
+    Returns:
+        A layer whose params are `(W, b)`, each with axes for the output's positions.
+
+    Example:
+        >>> stax.ConvLocal(4, (3,)).init_fn(jax.random.key(0), (-1, 8, 3))[0]
+        (-1, 6, 4)
     """
 
     def _requirements(self) -> Requirements:
@@ -81,7 +94,7 @@ class ConvLocal(Conv):
             x, W, self._strides(), padding, self.filter_shape, dimension_numbers=self._layouts()
         )
 
-    def _describe(self, k: KernelState, who: str) -> dict[str, Any]:
+    def _describe(self, k: KernelState, who: str) -> Changes:
         k.require_square(who)
         return super()._describe(k, who)
 

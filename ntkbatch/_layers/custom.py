@@ -13,17 +13,20 @@ from jax import Array
 
 from ntkbatch._core import covariance, symbolic
 from ntkbatch._core.kernel import Kernel
-from ntkbatch._network import inputs, keywords, masks
+from ntkbatch._core.types import PyTree, Shape
+from ntkbatch._network import input_state, inputs, masks
 from ntkbatch._network.kernel_fn import KernelFn
-from ntkbatch._network.layer import Layer, Options
+from ntkbatch._network.layer import Layer, Shapes
+from ntkbatch._network.masks import Inputs
+from ntkbatch._network.options import passing
 from ntkbatch._network.requirements import ALL_PAIRS, Bool, Diagonal, Requirements
-from ntkbatch._network.state import PERHAPS, KernelState
+from ntkbatch._network.state import Draw, KernelState, Keywords, States
 from ntkbatch._network.static_function import StaticFunction
 
 Function = Callable[..., Any]
 
 
-def is_triple(parts: Sequence[Any]) -> bool:
+def is_triple(parts: Sequence[object]) -> bool:
     """Whether they are functions. A layer that is only used in one way may have None for some."""
     return any(map(callable, parts)) and all(part is None or callable(part) for part in parts)
 
@@ -36,7 +39,9 @@ class Custom(Layer):
     built: StaticFunction
     """Keeps a layer that is built anew from sharing programs with an older one."""
 
-    def __init__(self, init_fn: Any, apply_fn: Any, kernel_fn: Any, name: str = "Layer") -> None:
+    def __init__(
+        self, init_fn: object, apply_fn: object, kernel_fn: Function, name: str = "Layer"
+    ) -> None:
         self._set(
             functions=(init_fn, apply_fn, kernel_fn), name=name, built=StaticFunction(kernel_fn)
         )
@@ -57,21 +62,21 @@ class Custom(Layer):
     def _requirements(self) -> Requirements:
         return _requirements_from(self.functions[2])._replace(opaque=True, foreign=True)
 
-    def _init(self, rng: Array, shape: Any, place: str) -> tuple[Any, Any]:
+    def _init(self, rng: Array, shape: Shapes, place: str) -> tuple[Shapes, PyTree]:
         return self._function(0, place)(rng, shape)
 
-    def _apply(self, params: Any, inputs: Any, options: Options, place: str) -> Any:
+    def _apply(self, params: object, inputs: Inputs, options: Keywords, place: str) -> Inputs:
         return _call(self._function(1, place), (params, inputs), options)
 
-    def _kernel(self, states: Any, place: str) -> Any:
+    def _kernel(self, states: States, place: str) -> States:
         who, given = self._at(place), inputs.leaves(states)
         context = given[0].context
         for k in given:
             self._check_layout(k, who)
         kernels = jax.tree.map(lambda k: Kernel(**k.pinned().asdict()), states)
         outputs = inputs.adopted(_call(self._function(2, place), (kernels,), context.keywords))
-        found, structure = jax.tree.flatten(outputs, is_leaf=inputs.is_kernel)
-        if not found or not all(map(inputs.is_kernel, found)):
+        results, structure = jax.tree.flatten(outputs, is_leaf=inputs.is_kernel)
+        if not results or not all(map(inputs.is_kernel, results)):
             raise TypeError(
                 f"The kernel_fn of {who} must return a Kernel or a list of them, but returned a "
                 f"{type(outputs).__name__}. End it with `return k.replace(nngp=..., ...)`."
@@ -79,17 +84,17 @@ class Custom(Layer):
         has_params = True
         for name in ("shape1", "shape2"):
             shapes, has_params = self._finite_shapes(states, name, given[0].nngp.dtype)
-            if len(shapes) == len(found):
-                found = [k.replace(**{name: s}) for k, s in zip(found, shapes, strict=True)]
+            if len(shapes) == len(results):
+                results = [k.replace(**{name: s}) for k, s in zip(results, shapes, strict=True)]
         inherited = frozenset().union(*(k.weights for k in given))
         # Its params may be fresh weights, or only scale a Gaussian that it passes on.
         passed = (k.weights for k in given if k.is_gaussian)
-        own = frozenset([who]).union(PERHAPS + w.removeprefix(PERHAPS) for ws in passed for w in ws)
+        own = frozenset([Draw(who), *(w._replace(certain=False) for ws in passed for w in ws)])
         diagonal = self._requirements().diagonal
 
         def state(k: Kernel) -> KernelState:
             dry = inputs.describe_kernel(k, source=f"The Kernel that {who} returned")
-            return inputs.from_kernel(dry, k, given[0].nngp.dtype, True).replace(
+            return input_state.from_kernel(dry, k, given[0].nngp.dtype, True).replace(
                 origin=who,
                 weights=own if has_params and k.is_gaussian else inherited,
                 uncorrelated=all(k.uncorrelated for k in given)
@@ -98,17 +103,19 @@ class Custom(Layer):
                 context=context,
             )
 
-        return jax.tree.unflatten(structure, list(map(state, found)))
+        return jax.tree.unflatten(structure, list(map(state, results)))
 
-    def _finite_shapes(self, states: Any, name: str, dtype: Any) -> tuple[list[Any], bool]:
+    def _finite_shapes(
+        self, states: States, name: str, dtype: np.dtype
+    ) -> tuple[list[Shape], bool]:
         """The shapes of the finite layer's outputs, if it has any, and whether it has params."""
-        shapes: list[Any] = []
+        shapes: list[Shape] = []
         has_params = True
         given = jax.tree.map(lambda k: getattr(k, name), states)
         x = jax.tree.map(lambda k: jax.ShapeDtypeStruct(getattr(k, name), dtype), states)
         options = inputs.leaves(states)[0].context.keywords
 
-        def finite(rng: Array, x: Any) -> None:
+        def finite(rng: Array, x: object) -> None:
             nonlocal shapes, has_params
             declared, params = self.functions[0](rng, given)
             shapes = [tuple(map(_size, s)) for s in jax.tree.leaves(declared, is_leaf=_is_shape)]
@@ -125,32 +132,32 @@ class Custom(Layer):
         return shapes, has_params
 
 
-def _size(n: Any) -> Any:
+def _size(n: int) -> int:
     return n if symbolic.any_in([n]) else int(n)
 
 
-def _is_shape(value: Any) -> bool:
+def _is_shape(value: object) -> bool:
     return isinstance(value, list | tuple) and not any(isinstance(v, list | tuple) for v in value)
 
 
-def _part(value: Any, second: bool) -> Any:
+def _part(value: object, second: bool) -> object:
     return value[second] if isinstance(value, tuple) and len(value) == 2 else value
 
 
-def _call(function: Function, args: tuple[Any, ...], options: Options) -> Any:
+def _call(function: Function, args: tuple[object, ...], options: Keywords) -> Any:
     """Calls a user's function with as many of the keywords as it takes."""
-    with keywords.passing(options):
+    with passing(options):
         return function(*args, **_accepted(function, options))
 
 
-def _accepted(function: Function, options: Options) -> Options:
+def _accepted(function: Function, options: Keywords) -> Keywords:
     parameters = inspect.signature(function, follow_wrapped=False).parameters
     if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
         return options
     return {name: value for name, value in options.items() if name in parameters}
 
 
-def _requirements_from(kernel_fn: Any) -> Requirements:
+def _requirements_from(kernel_fn: Function) -> Requirements:
     # `jax.jit` and the like hide a function's requirements, but say what they wrap.
     kernel_fn = inspect.unwrap(kernel_fn, stop=lambda f: hasattr(f, "input_req"))
     if isinstance(kernel_fn, KernelFn):
@@ -172,11 +179,21 @@ def layer(layer_fn: Function) -> Callable[..., Layer]:
 
     The `kernel_fn` written maps a `Kernel` to a `Kernel`. The layer's takes arrays too, and `get`
     and all the other options.
+
+    Returns:
+        A function that takes the arguments of `layer_fn`, and returns a layer.
+
+    Example:
+        >>> @stax.layer
+        ... def Times(c):
+        ...     return lambda rng, shape: (shape, ()), lambda params, x: c * x, lambda k: c * k
+        >>> print(Times(3.0).kernel_fn(np.ones((1, 2)), None, "nngp"))
+        [[9.]]
     """
     name = getattr(layer_fn, "__name__", "Layer")
 
     @functools.wraps(layer_fn)
-    def make(*args: Any, **kwargs: Any) -> Layer:
+    def make(*args: object, **kwargs: object) -> Layer:
         made = layer_fn(*args, **kwargs)
         if isinstance(made, Layer):
             return made
@@ -190,7 +207,7 @@ def layer(layer_fn: Function) -> Callable[..., Layer]:
     return make
 
 
-def requires(**static_reqs: Any) -> Callable[[Function], Function]:
+def requires(**static_reqs: int | Diagonal) -> Callable[[Function], Function]:
     """Decorates a `kernel_fn` with what it needs of its input `Kernel`.
 
     The network computes its input's kernel to suit, and raises a `ValueError` where it cannot.
@@ -198,10 +215,18 @@ def requires(**static_reqs: Any) -> Callable[[Function], Function]:
     Args:
         **static_reqs: Any of `batch_axis` and `channel_axis`; `diagonal_batch=False`; and
             `diagonal_spatial`, as False or a `Diagonal`.
+
+    Returns:
+        The decorator. The function that it returns has the keywords as `input_req`.
+
+    Example:
+        >>> rule = stax.requires(diagonal_spatial=False)(lambda k: k)
+        >>> dict(rule.input_req)
+        {'diagonal_spatial': False}
     """
 
     def decorate(kernel_fn: Function) -> Function:
-        def checked(k: Any, **kwargs: Any) -> Any:
+        def checked(k: object, **kwargs: object) -> object:
             if inputs.is_kernel(k):
                 _check(getattr(kernel_fn, "__name__", "kernel_fn"), _requirements_from(checked), k)
             return kernel_fn(k, **_accepted(kernel_fn, kwargs))
@@ -214,7 +239,7 @@ def requires(**static_reqs: Any) -> Callable[[Function], Function]:
 
 
 def _check(name: str, needs: Requirements, k: Kernel) -> None:
-    wanted: dict[str, Any] = {
+    wanted: dict[str, int] = {
         axis: getattr(needs, axis) % len(k.shape1)
         for axis in ("batch_axis", "channel_axis")
         if getattr(needs, axis) is not None
@@ -240,14 +265,25 @@ def supports_masking(remask_kernel: bool) -> Callable[[Function], Function]:
 
     Args:
         remask_kernel: Whether to zero the covariances of hidden outputs after `kernel_fn`.
+
+    Returns:
+        The decorator.
+
+    Example:
+        >>> @stax.layer
+        ... @stax.supports_masking(remask_kernel=False)
+        ... def Same():
+        ...     return lambda rng, shape: (shape, ()), lambda params, x: x, lambda k: k
+        >>> print(Same().apply_fn((), np.array([[1.0, -9.0]]), mask_constant=-9.0).masked_value)
+        [[1. 0.]]
     """
 
     def decorate(layer_fn: Function) -> Function:
         @functools.wraps(layer_fn)
-        def make(*args: Any, **kwargs: Any) -> tuple[Function, Function, Function]:
+        def make(*args: object, **kwargs: object) -> tuple[Function, Function, Function]:
             init_fn, apply_fn, kernel_fn, *rest = layer_fn(*args, **kwargs)
 
-            def mask_fn(mask: Any, shape: Any) -> Any:
+            def mask_fn(mask: object, shape: Shapes) -> object:
                 return None if not jax.tree.leaves(mask) else rest[0](mask, shape) if rest else mask
 
             return (
@@ -262,7 +298,9 @@ def supports_masking(remask_kernel: bool) -> Callable[[Function], Function]:
 
 
 def _masking_apply(apply_fn: Function, mask_fn: Function) -> Function:
-    def apply(params: Any, inputs: Any, *, mask_constant: Any = None, **kwargs: Any) -> Any:
+    def apply(
+        params: object, inputs: Inputs, *, mask_constant: float | None = None, **kwargs: object
+    ) -> Inputs:
         x, mask = masks.split(inputs, mask_constant)
         outputs = _call(apply_fn, (params, x), kwargs | {"mask": mask})
         return masks.join(outputs, mask_fn(mask, jax.tree.map(np.shape, x)))
@@ -271,7 +309,7 @@ def _masking_apply(apply_fn: Function, mask_fn: Function) -> Function:
 
 
 def _masking_kernel(kernel_fn: Function, mask_fn: Function, remask: bool) -> Function:
-    def hide(k: Any, mask1: Any, mask2: Any) -> Any:
+    def hide(k: Any, mask1: Any, mask2: Any) -> object:
         if isinstance(k, list | tuple):
             each = [m if isinstance(m, list | tuple) else [m] * len(k) for m in (mask1, mask2)]
             parts = [hide(*part) for part in zip(k, *each, strict=True)]
@@ -281,8 +319,8 @@ def _masking_kernel(kernel_fn: Function, mask_fn: Function, remask: bool) -> Fun
             return k.replace(**covariance.masked(k, mask1, mask2))
         return k.replace(mask1=mask1, mask2=mask2)
 
-    def kernel(k: Any, **kwargs: Any) -> Any:
-        def field(name: str) -> Any:
+    def kernel(k: object, **kwargs: object) -> object:
+        def field(name: str) -> object:
             return jax.tree.map(lambda one: getattr(one, name), k, is_leaf=inputs.is_kernel)
 
         hidden = [mask_fn(field(f"mask{i}"), field(f"shape{i}")) for i in (1, 2)]
@@ -292,6 +330,6 @@ def _masking_kernel(kernel_fn: Function, mask_fn: Function, remask: bool) -> Fun
     return _named_after(kernel_fn, kernel)
 
 
-def _named_after(original: Any, wrapper: Function) -> Function:
+def _named_after(original: Function, wrapper: Function) -> Function:
     wrapper.__name__ = getattr(original, "__name__", wrapper.__name__)
     return wrapper

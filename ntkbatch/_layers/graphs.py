@@ -3,28 +3,35 @@
 import enum
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from ntkbatch._core import arguments, covariance
-from ntkbatch._network import inputs
-from ntkbatch._network.layer import Axial, Options
+from ntkbatch._core.types import AnyArray, Shape
+from ntkbatch._network import input_state
+from ntkbatch._network.layer import Params
 from ntkbatch._network.requirements import ALL_PAIRS, Requirements
-from ntkbatch._network.state import KernelState, Shape
+from ntkbatch._network.state import Changes, KernelState, Keywords
 from ntkbatch._network.static_function import StaticFunction
+from ntkbatch._network.unary import Axial
 
 
 class AggregateImplementation(enum.Enum):
-    """How `Aggregate` reads its pattern: as an adjacency array, or as a list of edges."""
+    """How `Aggregate` reads its pattern: as an adjacency array, or as a list of edges.
+
+    Example:
+        >>> stax.Aggregate(implementation=stax.AggregateImplementation.SPARSE)
+        Aggregate(implementation='SPARSE')
+    """
 
     DENSE = "DENSE"
     SPARSE = "SPARSE"
 
 
-def _as_given(pattern: Any) -> Any:
+def _as_given(pattern: AnyArray) -> AnyArray:
     return pattern
 
 
@@ -44,11 +51,19 @@ class Aggregate(Axial):
             node to the second. "SPARSE": A holds integers, (n, edges, node axes, 2), with a source
             and a target on the last axis; one node axis may be left out; an edge with a negative
             entry is padding.
+
+    Returns:
+        A layer with no params, whose output has the shape of its input.
+
+    Example:
+        >>> nodes, edges = np.array([[[1.0], [2.0]]]), np.array([[[1.0, 1.0], [0.0, 1.0]]])
+        >>> print(stax.Aggregate().apply_fn((), nodes, pattern=edges).ravel())
+        [1. 3.]
     """
 
     _reads_mask = True
     aggregate_axis: tuple[int, ...] | None
-    to_dense: Callable[[Any], Any]
+    to_dense: Callable[..., AnyArray]
     implementation: str
 
     def __init__(
@@ -56,7 +71,7 @@ class Aggregate(Axial):
         aggregate_axis: int | Sequence[int] | None = None,
         batch_axis: int = 0,
         channel_axis: int = -1,
-        to_dense: Callable[[Any], Any] | None = _as_given,
+        to_dense: Callable[..., AnyArray] | None = _as_given,
         implementation: str | AggregateImplementation = "DENSE",
     ) -> None:
         name = arguments.choice("implementation", implementation, AggregateImplementation)
@@ -90,22 +105,22 @@ class Aggregate(Axial):
         self._node_axes(len(shape), who)
         return shape
 
-    def _graphs(self, pattern: Any, shape: Shape, dtype: Any, who: str) -> Array:
+    def _graphs(self, pattern: object, shape: Shape, dtype: np.dtype, who: str) -> Array:
         """Weights, (n, nodes, nodes), or edges, (n, edges, 2), with the nodes numbered in a row."""
         n, nodes = shape[self.batch_axis], [shape[a] for a in self._node_axes(len(shape), who)]
-        pattern, count = jnp.asarray(self.to_dense(pattern)), math.prod(nodes)
+        graphs, count = jnp.asarray(self.to_dense(pattern)), math.prod(nodes)
         if self.implementation == "DENSE":
-            if pattern.shape != (n, *nodes, *nodes):
+            if graphs.shape != (n, *nodes, *nodes):
                 raise ValueError(
                     f"{who} needs a pattern of shape {(n, *nodes, *nodes)}, but got "
-                    f"{pattern.shape}. For a list of edges, use `implementation='SPARSE'`."
+                    f"{graphs.shape}. For a list of edges, use `implementation='SPARSE'`."
                 )
-            return pattern.reshape(n, count, count).astype(dtype)
-        edges = pattern[:, :, None] if pattern.ndim == 3 else pattern
+            return graphs.reshape(n, count, count).astype(dtype)
+        edges = graphs[:, :, None] if graphs.ndim == 3 else graphs
         if edges.shape[:1] + edges.shape[2:] != (n, len(nodes), 2) or edges.dtype.kind not in "iu":
             raise ValueError(
                 f"{who} needs a pattern of integers, of shape ({n}, edges, {len(nodes)}, 2), but "
-                f"got {pattern.dtype} of shape {pattern.shape}."
+                f"got {graphs.dtype} of shape {graphs.shape}."
             )
         edges = edges.astype(jnp.int32)
         number = jnp.zeros((*edges.shape[:2], 2), jnp.int32)
@@ -129,14 +144,16 @@ class Aggregate(Axial):
             sums = jax.vmap(_along_edges)(flat, graphs)
         return jnp.moveaxis(sums.reshape(moved.shape), front, [examples, *nodes])
 
-    def _run(self, params: Any, x: Array, mask: Array | None, options: Options, who: str) -> Array:
+    def _run(
+        self, params: Params, x: Array, mask: Array | None, options: Keywords, who: str
+    ) -> Array:
         if options.get("pattern") is None:
             return x
         x = x.astype(jnp.result_type(x, 1.0))
         graphs = self._graphs(options["pattern"], x.shape, x.dtype, who)
         return self._send(x, graphs, self.batch_axis, self._node_axes(x.ndim, who))
 
-    def _describe(self, k: KernelState, who: str) -> dict[str, Any]:
+    def _describe(self, k: KernelState, who: str) -> Changes:
         if _pair(k, who) and k.batch_axis:
             k.context.obstacle = f"the pattern and the input of {who} count examples on other axes"
         return {}
@@ -154,7 +171,7 @@ class Aggregate(Axial):
                 nodes = [m.where[axis][side] for axis in axes]
                 value = self._send(value, graphs[which], m.where[k.batch_axis][side], nodes)
             changes[m.name] = value
-        return k.replace(**changes, same=k.same & inputs.alike(*graphs))
+        return k.replace(**changes, same=k.same & input_state.alike(*graphs))
 
 
 def _along_edges(values: Array, edges: Array) -> Array:
@@ -162,7 +179,7 @@ def _along_edges(values: Array, edges: Array) -> Array:
     return jnp.zeros_like(values).at[edges[:, 1]].add(sent, mode="drop")
 
 
-def _pair(k: KernelState, who: str) -> tuple[Any, ...]:
+def _pair(k: KernelState, who: str) -> tuple[object, ...]:
     """The patterns for x1 and x2, or nothing."""
     pattern = k.context.keywords.get("pattern")
     if pattern is None:

@@ -1,6 +1,6 @@
 """Fixed linear maps P of the outputs, the same in every channel: K' = P K P^T, and T likewise."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -10,9 +10,12 @@ from jax import Array, lax
 
 from ntkbatch._core import arguments, covariance
 from ntkbatch._core.arguments import Constant
-from ntkbatch._network.layer import Axial, Options
+from ntkbatch._core.covariance import DimensionNumbers, Entry
+from ntkbatch._core.types import AnyArray, Shape
+from ntkbatch._network.layer import Params
 from ntkbatch._network.requirements import ALL_PAIRS, Diagonal, Requirements
-from ntkbatch._network.state import KernelState, Shape
+from ntkbatch._network.state import Changes, KernelState, Keywords
+from ntkbatch._network.unary import Axial
 from ntkbatch._program import ops
 
 
@@ -27,21 +30,28 @@ class DotGeneral(Axial):
         precision: For the finite network.
         batch_axis: The input's axis that counts examples.
         channel_axis: The input's axis that counts channels.
+
+    Returns:
+        A layer with no params.
+
+    Example:
+        >>> print(stax.DotGeneral(rhs=3.0).apply_fn((), np.array([[1.0, 2.0]])))
+        [[3. 6.]]
     """
 
     _children = ("lhs", "rhs")
     lhs: Constant | None
     rhs: Constant | None
-    dimension_numbers: Any
-    precision: Any
+    dimension_numbers: DimensionNumbers
+    precision: lax.PrecisionLike
 
     def __init__(
         self,
         *,
-        lhs: Any = None,
-        rhs: Any = None,
-        dimension_numbers: Any = (((), ()), ((), ())),
-        precision: Any = None,
+        lhs: object = None,
+        rhs: object = None,
+        dimension_numbers: DimensionNumbers = (((), ()), ((), ())),
+        precision: lax.PrecisionLike = None,
         batch_axis: int = 0,
         channel_axis: int = -1,
     ) -> None:
@@ -96,7 +106,7 @@ class DotGeneral(Axial):
                 )
         return product.shape(shape, other)
 
-    def _dot(self, x: Array, other: Any) -> Array:
+    def _dot(self, x: Array, other: AnyArray | float) -> Array:
         dtype = jnp.result_type(x, other)
         x, other = x.astype(dtype), jnp.asarray(other, dtype)
         lhs, rhs = (x, other) if self.lhs is None else (other, x)
@@ -104,7 +114,9 @@ class DotGeneral(Axial):
             lhs, rhs, dimension_numbers=self.dimension_numbers, precision=self.precision
         )
 
-    def _run(self, params: Any, x: Array, mask: Array | None, options: Options, who: str) -> Array:
+    def _run(
+        self, params: Params, x: Array, mask: Array | None, options: Keywords, who: str
+    ) -> Array:
         self._shape(x.shape, who)
         return x if self._constant is None else self._dot(x, self._constant.value)
 
@@ -118,7 +130,7 @@ class DotGeneral(Axial):
         reach = jnp.asarray(self._constant.value != 0, jnp.float32)
         return self._dot((~mask).astype(jnp.float32), reach) == 0
 
-    def _describe(self, k: KernelState, who: str) -> dict[str, Any]:
+    def _describe(self, k: KernelState, who: str) -> Changes:
         if self._constant is None:
             return {}
         product, other = self._product(len(k.shape1)), self._constant.shape
@@ -143,13 +155,18 @@ class DotGeneral(Axial):
             return ()
         if self._constant.shape:
             return "has a fused form only for a scalar"
-        return (ops.scaling(self._constant.value**2),)
+        return (ops.scaling(self._constant.value),)
 
 
 class _Slice:
-    """`Slice[1:, ..., 0]` is that index, for `Index`."""
+    """`Slice[1:, ..., 0]` is that index, for `Index`.
 
-    def __getitem__(self, idx: Any) -> Any:
+    Example:
+        >>> stax.Slice[1:, 0]
+        (slice(1, None, None), 0)
+    """
+
+    def __getitem__(self, idx: object) -> object:
         return idx
 
     def __repr__(self) -> str:
@@ -167,17 +184,25 @@ class Index(Axial):
             batch axis no plain integer, and has one list of integers at most.
         batch_axis: The input's axis that counts examples.
         channel_axis: The input's axis that counts channels.
+
+    Returns:
+        A layer with no params.
+
+    Example:
+        >>> x = np.array([[[1.0], [2.0], [6.0]]])  # One example, three positions, one channel.
+        >>> print(stax.Index(stax.Slice[:, ::2]).apply_fn((), x).ravel())
+        [1. 6.]
     """
 
-    entries: tuple[Any, ...]
+    entries: tuple[Hashable, ...]
     """`idx`, made hashable."""
 
-    def __init__(self, idx: Any, batch_axis: int = 0, channel_axis: int = -1) -> None:
+    def __init__(self, idx: object, batch_axis: int = 0, channel_axis: int = -1) -> None:
         self._set(entries=tuple(map(_frozen, idx if isinstance(idx, tuple) else (idx,))))
         self._set_axes(batch_axis, channel_axis)
 
     @property
-    def idx(self) -> tuple[Any, ...]:
+    def idx(self) -> tuple[Entry, ...]:
         return tuple(map(_thawed, self.entries))
 
     def _requirements(self) -> Requirements:
@@ -205,7 +230,7 @@ class Index(Axial):
             ) from None
         return tuple(a if a == b else -1 for a, b in zip(small, large, strict=True))
 
-    def _forward(self, params: Any, x: Array) -> Array:
+    def _forward(self, params: Params, x: Array) -> Array:
         self._shape(x.shape, "Index")  # JAX would clamp an integer that is out of range.
         return x[self.idx]
 
@@ -215,11 +240,11 @@ class Index(Axial):
             mask = jnp.broadcast_to(mask, shape)
         return mask[self.idx]
 
-    def _examples(self, k: KernelState, who: str) -> tuple[list[Any], Any]:
+    def _examples(self, k: KernelState, who: str) -> tuple[list[Entry], Entry]:
         entries = covariance.spelled_out(self.idx, len(k.shape1), who)
         return entries, [entry for entry in entries if entry is not None][k.batch_axis]
 
-    def _describe(self, k: KernelState, who: str) -> dict[str, Any]:
+    def _describe(self, k: KernelState, who: str) -> Changes:
         entries, examples = self._examples(k, who)
         if not covariance.is_whole(examples):
             k.context.obstacle = f"{who} indexes the batch axis"
@@ -230,7 +255,7 @@ class Index(Axial):
         return k.replace(**covariance.indexed(k, entries), same=k.same[examples][:, examples])
 
 
-def _frozen(entry: Any) -> Any:
+def _frozen(entry: object) -> Hashable:
     if entry is None or entry is ...:
         return entry
     if isinstance(entry, slice):
@@ -246,7 +271,7 @@ def _frozen(entry: Any) -> Any:
     )
 
 
-def _thawed(entry: Any) -> Any:
+def _thawed(entry: Any) -> Entry:
     if not isinstance(entry, tuple):
         return entry
     return (
@@ -265,19 +290,26 @@ class ImageResize(Axial):
         precision: For the finite network.
         batch_axis: The axis that counts examples.
         channel_axis: The axis that counts channels.
+
+    Returns:
+        A layer with no params.
+
+    Example:
+        >>> stax.ImageResize((-1, 4, 4, -1), "linear").init_fn(jax.random.key(0), (-1, 8, 8, 3))[0]
+        (-1, 4, 4, 3)
     """
 
     shape: Shape
-    method: Any
+    method: str | jax.image.ResizeMethod
     antialias: bool
-    precision: Any
+    precision: lax.PrecisionLike
 
     def __init__(
         self,
         shape: Sequence[int],
         method: str | jax.image.ResizeMethod,
         antialias: bool = True,
-        precision: Any = lax.Precision.HIGHEST,
+        precision: lax.PrecisionLike = lax.Precision.HIGHEST,
         batch_axis: int = 0,
         channel_axis: int = -1,
     ) -> None:
@@ -317,11 +349,11 @@ class ImageResize(Axial):
             )
         return tuple(old if new == -1 else new for old, new in zip(shape, self.shape, strict=True))
 
-    def _forward(self, params: Any, x: Array) -> Array:
+    def _forward(self, params: Params, x: Array) -> Array:
         shape = self._shape(x.shape, "ImageResize")
         return jax.image.resize(x, shape, self.method, self.antialias, self.precision)
 
-    def _weights(self, old: int, new: int, dtype: Any) -> Array:
+    def _weights(self, old: int, new: int, dtype: np.dtype) -> Array:
         """The resizing of one axis as a matrix, (new, old)."""
         return jax.image.resize(jnp.eye(old, dtype=dtype), (new, old), self.method, self.antialias)
 
@@ -334,7 +366,7 @@ class ImageResize(Axial):
                 visible = _along(reach.astype(dtype), visible.astype(dtype), axis) > 0
         return ~visible
 
-    def _describe(self, k: KernelState, who: str) -> dict[str, Any]:
+    def _describe(self, k: KernelState, who: str) -> Changes:
         if self.shape[k.channel_axis] != -1:
             raise ValueError(
                 f"{who} resizes the channel axis, which is infinite in a kernel. Set "

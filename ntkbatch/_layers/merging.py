@@ -4,7 +4,7 @@ import functools
 import itertools
 import operator
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,12 +13,24 @@ from jax import Array, lax
 
 from ntkbatch._core import arguments, covariance
 from ntkbatch._core.kernel import MATRICES
+from ntkbatch._core.types import Shape
 from ntkbatch._layers.combinators import is_several
 from ntkbatch._network import masks
-from ntkbatch._network.layer import Layer, Options
+from ntkbatch._network.layer import Layer, Params, Shapes
+from ntkbatch._network.masks import Inputs
 from ntkbatch._network.requirements import Requirements
-from ntkbatch._network.state import PERHAPS, RAW, UNEVEN, KernelState, Shape
-from ntkbatch._program import ops
+from ntkbatch._network.state import (
+    RAW,
+    UNEVEN,
+    Changes,
+    Draw,
+    KernelState,
+    Keywords,
+    Scaled,
+    ScaledStates,
+    States,
+)
+from ntkbatch._program import ops, units
 
 
 class FanIn(Layer):
@@ -33,14 +45,14 @@ class FanIn(Layer):
         """An output is hidden where all the inputs are."""
         if all(mask is None for mask in given):
             return None
-        blank: Any = np.zeros((1,) * len(shapes[0]), bool)
+        blank = jnp.zeros((1,) * len(shapes[0]), bool)
         return functools.reduce(jnp.logical_and, [blank if m is None else m for m in given])
 
-    def _describe(self, states: Sequence[KernelState], who: str) -> dict[str, Any]:
+    def _describe(self, states: Sequence[KernelState], who: str) -> Changes:
         """The static fields that change. Raises if the inputs don't suit."""
         raise NotImplementedError
 
-    def _rule(self, states: Sequence[KernelState]) -> dict[str, Any]:
+    def _rule(self, states: Sequence[KernelState]) -> Changes:
         raise NotImplementedError
 
     def _lower(self, states: Sequence[KernelState], who: str) -> ops.Program | str:
@@ -52,17 +64,16 @@ class FanIn(Layer):
     def _nesting(self, later: int | None) -> int | None:
         return 1
 
-    def _init(self, rng: Array, shape: Any, place: str) -> tuple[Any, Any]:
-        self._check_flat(shape, place)
-        return self._shape([tuple(one) for one in shape], self._at(place)), ()
+    def _init(self, rng: Array, shape: Shapes, place: str) -> tuple[Shapes, Params]:
+        return self._shape([tuple(one) for one in self._flat(shape, place)], self._at(place)), ()
 
-    def _apply(self, params: Any, inputs: Any, options: Options, place: str) -> Any:
+    def _apply(self, params: Params, inputs: Inputs, options: Keywords, place: str) -> Inputs:
         xs, given = masks.split(inputs, options["mask_constant"])
-        self._check_flat(xs, place)
+        xs = self._flat(xs, place)
         return masks.join(self._forward(xs), self._mask(given, [x.shape for x in xs]))
 
-    def _kernel(self, states: Any, place: str) -> Any:
-        self._check_flat(states, place)
+    def _kernel(self, states: States, place: str) -> KernelState:
+        states = self._flat(states, place)
         who, first = self._at(place), states[0]
         if len(states) == 1:
             return first
@@ -70,7 +81,7 @@ class FanIn(Layer):
         def each(name: str) -> list[Any]:
             return [getattr(k, name) for k in states]
 
-        static: dict[str, Any] = {
+        static: Changes = {
             name: self._shape(each(name), who, name) for name in ("shape1", "shape2")
         }
         for name in ("batch_axis", "channel_axis", "diagonal_batch"):
@@ -90,13 +101,14 @@ class FanIn(Layer):
         equal = functools.reduce(operator.and_, each("x1_is_x2"))
         return first.replace(**static, **hidden, **self._rule(states), x1_is_x2=equal)
 
-    def _check_flat(self, inputs: Any, place: str) -> None:
+    def _flat(self, inputs: object, place: str) -> list[Any]:
         if not is_several(inputs) or any(map(is_several, inputs)):
             got = "nested lists" if is_several(inputs) else "a single input"
             raise TypeError(
                 f"{self._at(place)} needs a list of inputs, but got {got}. Give each FanOut one "
                 "FanIn layer after it."
             )
+        return list(inputs)
 
 
 class FanInSum(FanIn):
@@ -105,6 +117,13 @@ class FanInSum(FanIn):
     The cross terms vanish if all inputs but one have mean zero and come from weights of their
     own. So all but one must end in a Dense or Conv, with Dropout after it or not. That one may be
     anything, such as an identity skip around a block. The sum is Gaussian if all of them are.
+
+    Returns:
+        A layer with no params, from a list of inputs to one output.
+
+    Example:
+        >>> print(stax.FanInSum().apply_fn((), [np.array([[1.0, 2.0]]), np.array([[3.0, 4.0]])]))
+        [[4. 6.]]
     """
 
     def __init__(self) -> None:
@@ -113,7 +132,7 @@ class FanInSum(FanIn):
     def _forward(self, xs: Sequence[Array]) -> Array:
         return functools.reduce(operator.add, xs)
 
-    def _describe(self, states: Sequence[KernelState], who: str) -> dict[str, Any]:
+    def _describe(self, states: Sequence[KernelState], who: str) -> Changes:
         shifted = [i for i, k in enumerate(states) if not k.has_mean_zero]
         if len(shifted) > 1:
             a, b = shifted[:2]
@@ -129,15 +148,31 @@ class FanInSum(FanIn):
         origin = f"{who}, whose input {others[0]} is not Gaussian"
         return {"is_gaussian": False, "centred": not shifted, "origin": origin}
 
-    def _rule(self, states: Sequence[KernelState]) -> dict[str, Any]:
+    def _rule(self, states: Sequence[KernelState]) -> Changes:
         return _folded(states, operator.add)
+
+    def _gains(self) -> Iterator[float]:
+        yield 1.0
+
+    def _kernel_in_units(self, items: ScaledStates, place: str) -> ScaledStates:
+        parts = self._flat(items, place)
+        total = units.Scale.of_sum([item.scale for item in parts])
+        return Scaled(self._kernel([item.in_unit(total.unit) for item in parts], place), total)
 
     def _lower(self, states: Sequence[KernelState], who: str) -> ops.Program | str:
         return _sum_of([k.program for k in states], [()] * len(states))
 
 
 class FanInProd(FanIn):
-    """The entrywise product of independent inputs: K' = K1 K2 and T' = T1 K2 + K1 T2."""
+    """The entrywise product of independent inputs: K' = K1 K2 and T' = T1 K2 + K1 T2.
+
+    Returns:
+        A layer with no params, from a list of inputs to one output.
+
+    Example:
+        >>> print(stax.FanInProd().apply_fn((), [np.array([[1.0, 2.0]]), np.array([[3.0, 4.0]])]))
+        [[3. 8.]]
+    """
 
     def __init__(self) -> None:
         pass
@@ -145,7 +180,7 @@ class FanInProd(FanIn):
     def _forward(self, xs: Sequence[Array]) -> Array:
         return functools.reduce(operator.mul, xs)
 
-    def _describe(self, states: Sequence[KernelState], who: str) -> dict[str, Any]:
+    def _describe(self, states: Sequence[KernelState], who: str) -> Changes:
         # A mean over channels of a product is the product of the means only if all factors but
         # one are alike in every channel.
         uneven = [i for i, k in enumerate(states) if k.weights & {RAW, UNEVEN}]
@@ -159,7 +194,7 @@ class FanInProd(FanIn):
         _check_independent(states, who)
         return {"is_gaussian": False, "origin": who}
 
-    def _rule(self, states: Sequence[KernelState]) -> dict[str, Any]:
+    def _rule(self, states: Sequence[KernelState]) -> Changes:
         product = _folded(states, operator.mul)
         if product["ntk"] is not None:
             nngp, ntk = states[0].nngp, states[0].ntk
@@ -174,6 +209,13 @@ class FanInConcat(FanIn):
 
     Along the channels, K' is the mean of the inputs' kernels, weighted by their finite widths.
     Along another axis the inputs must be Gaussian and independent, and K' is block diagonal.
+
+    Returns:
+        A layer with no params, from a list of inputs to one output.
+
+    Example:
+        >>> print(stax.FanInConcat().apply_fn((), [np.array([[1.0, 2.0]]), np.array([[3.0, 4.0]])]))
+        [[1. 2. 3. 4.]]
     """
 
     axis: int
@@ -216,7 +258,7 @@ class FanInConcat(FanIn):
         widths = [k.shape1[self.axis] for k in states]
         return [width / sum(widths) for width in widths]
 
-    def _describe(self, states: Sequence[KernelState], who: str) -> dict[str, Any]:
+    def _describe(self, states: Sequence[KernelState], who: str) -> Changes:
         first = states[0]
         if self._axis_of(first) == first.channel_axis:
             weights = frozenset([UNEVEN]).union(*(k.weights for k in states))
@@ -232,7 +274,7 @@ class FanInConcat(FanIn):
             first.context.obstacle = f"{who} joins along the batch axis"
         return {}
 
-    def _rule(self, states: Sequence[KernelState]) -> dict[str, Any]:
+    def _rule(self, states: Sequence[KernelState]) -> Changes:
         first, axis = states[0], self._axis_of(states[0])
         if axis == first.channel_axis:
             shares = self._shares(states)
@@ -242,7 +284,7 @@ class FanInConcat(FanIn):
             states = [k.replace(ntk=None) for k in states]
         else:
             states = [k.replace(ntk=jnp.broadcast_to(k.ntk, k.nngp.shape)) for k in states]
-        joined: dict[str, Any] = dict.fromkeys(MATRICES)
+        joined: Changes = dict.fromkeys(MATRICES)
         for parts in zip(*map(covariance.matrices, states), strict=True):
             blocks = [m.value for m in parts]
             joined[parts[0].name] = _block_diagonal(blocks, *parts[0].where[axis])
@@ -255,7 +297,7 @@ class FanInConcat(FanIn):
         if self._axis_of(states[0]) != states[0].channel_axis:
             return f"{who} has a fused form only along the channels"
         return _sum_of(
-            [k.program for k in states], [(ops.scaling(s),) for s in self._shares(states)]
+            [k.program for k in states], [(ops.scaling(s**0.5),) for s in self._shares(states)]
         )
 
 
@@ -272,8 +314,8 @@ def _block_diagonal(blocks: Sequence[Array], rows: int, columns: int) -> Array:
     return jnp.concatenate(padded, rows)
 
 
-def _folded(states: Sequence[KernelState], join: Callable[[Any, Any], Any]) -> dict[str, Any]:
-    def fold(join: Any, name: str) -> Any:
+def _folded(states: Sequence[KernelState], join: Callable[[Array, Array], Array]) -> Changes:
+    def fold(join: Callable[[Array, Array], Array], name: str) -> Array | None:
         values = [getattr(k, name) for k in states]
         return None if any(v is None for v in values) else functools.reduce(join, values)
 
@@ -281,15 +323,15 @@ def _folded(states: Sequence[KernelState], join: Callable[[Any, Any], Any]) -> d
 
 
 def _check_independent(states: Sequence[KernelState], who: str) -> None:
-    seen: frozenset[str] = frozenset()
+    seen: frozenset[Draw] = frozenset()
     for i, k in enumerate(states):
-        if shared := {w for w in seen & k.weights if not w.startswith(PERHAPS)}:
+        if shared := {w for w in seen & k.weights if w.certain}:
             raise NotImplementedError(
                 f"{who} needs uncorrelated inputs, but input {i} and an earlier one both come "
                 f"from {min(shared)} with no weights between, and their kernels lack the cross "
                 "terms. End one of those branches with a Dense or Conv."
             )
-        earlier, own = ({w.removeprefix(PERHAPS) for w in ws} for ws in (seen, k.weights))
+        earlier, own = ({w.identity for w in ws} for ws in (seen, k.weights))
         if doubtful := earlier & own:
             warnings.warn(
                 f"{who} takes input {i} to be independent of the earlier ones, but cannot tell: "
@@ -300,7 +342,7 @@ def _check_independent(states: Sequence[KernelState], who: str) -> None:
         seen |= k.weights
 
 
-def _check_equal(name: str, values: list[Any], who: str) -> None:
+def _check_equal(name: str, values: Sequence[object], who: str) -> None:
     if any(value != values[0] for value in values):
         raise ValueError(
             f"{who} needs inputs that agree in {name}, but got {values}. Give the branches equal "
@@ -308,11 +350,13 @@ def _check_equal(name: str, values: list[Any], who: str) -> None:
         )
 
 
-def _sum_of(programs: list[Any], endings: Sequence[ops.Program]) -> ops.Program | str:
+def _sum_of(given: list[ops.Program | str], endings: Sequence[ops.Program]) -> ops.Program | str:
     """The operations that all the programs start with, and then a `Sum` of their remainders."""
-    for program in programs:
+    programs = []
+    for program in given:
         if isinstance(program, str):
             return program
+        programs.append(program)
     shared = 0
     for step in zip(*programs, strict=False):
         if any(op is not step[0] for op in step):

@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
 from ntkbatch._core import arguments, covariance
+from ntkbatch._core.types import Scalar, Shape
 from ntkbatch._network import masks, windows
-from ntkbatch._network.layer import Axial, Options, Unary
+from ntkbatch._network.layer import Params
 from ntkbatch._network.requirements import Bool, Diagonal, Requirements
-from ntkbatch._network.state import UNEVEN, KernelState, Shape, spatial_diagonal
+from ntkbatch._network.state import UNEVEN, Changes, KernelState, Keywords, spatial_diagonal
+from ntkbatch._network.unary import Axial, Unary
 from ntkbatch._program import ops
 
 
@@ -21,7 +22,7 @@ class Pool(Axial):
     If K is zero off its diagonal, the diagonal of K' is that of K under P's squared entries.
     """
 
-    _reads_mask = True
+    _reads_mask = _is_homogeneous = True
     _averages: bool
 
 
@@ -53,7 +54,9 @@ class WindowPool(Pool):
             return total
         return total / windows.divisor(x, window, i, axis, self.normalize_edges) ** power
 
-    def _run(self, params: Any, x: Array, mask: Array | None, options: Options, who: str) -> Array:
+    def _run(
+        self, params: Params, x: Array, mask: Array | None, options: Keywords, who: str
+    ) -> Array:
         self._shape(x.shape, who)
         x = x.astype(jnp.result_type(x, 1.0))
         for i, axis in enumerate(self._spatial_axes(x.ndim)):
@@ -77,7 +80,7 @@ class WindowPool(Pool):
     def _lower(self, k: KernelState) -> ops.Program:
         mean = ops.AvgPool(self._window(), self.normalize_edges and self.padding == "SAME")
         taps = float(math.prod(self.window_shape))
-        return (mean,) if self._averages else (mean, ops.scaling(taps**2))
+        return (mean,) if self._averages else (mean, ops.scaling(taps))
 
 
 class AvgPool(WindowPool):
@@ -90,6 +93,14 @@ class AvgPool(WindowPool):
         normalize_edges: Under "SAME", whether to leave the padded zeros out of the divisor.
         batch_axis: The axis that counts examples.
         channel_axis: The axis that counts channels.
+
+    Returns:
+        A layer with no params.
+
+    Example:
+        >>> x = np.array([[[1.0], [2.0], [6.0]]])  # One example, three positions, one channel.
+        >>> print(stax.AvgPool((2,)).apply_fn((), x).ravel())
+        [1.5 4. ]
     """
 
     _averages = True
@@ -109,7 +120,16 @@ class AvgPool(WindowPool):
 
 
 class SumPool(WindowPool):
-    """The sum over a sliding window. The arguments are `AvgPool`'s."""
+    """The sum over a sliding window. The arguments are `AvgPool`'s.
+
+    Returns:
+        A layer with no params.
+
+    Example:
+        >>> x = np.array([[[1.0], [2.0], [6.0]]])  # One example, three positions, one channel.
+        >>> print(stax.SumPool((2,)).apply_fn((), x).ravel())
+        [3. 8.]
+    """
 
     _averages = False
 
@@ -137,14 +157,16 @@ class GlobalPool(Pool):
         spatial = self._spatial_axes(len(shape))
         return tuple(size for axis, size in enumerate(shape) if axis not in spatial)
 
-    def _run(self, params: Any, x: Array, mask: Array | None, options: Options, who: str) -> Array:
+    def _run(
+        self, params: Params, x: Array, mask: Array | None, options: Keywords, who: str
+    ) -> Array:
         axes = self._spatial_axes(x.ndim)
         return masks.visible_mean(x, mask, axes) if self._averages else x.sum(axes)
 
     def _mask(self, mask: Array, shape: Shape) -> Array:
         return mask.all(self._spatial_axes(mask.ndim))
 
-    def _describe(self, k: KernelState, who: str) -> dict[str, Any]:
+    def _describe(self, k: KernelState, who: str) -> Changes:
         batch_axis = int(k.batch_axis > k.channel_axis)
         return {"batch_axis": batch_axis, "channel_axis": 1 - batch_axis, "diagonal_spatial": False}
 
@@ -155,7 +177,7 @@ class GlobalPool(Pool):
         changes = {}
         for m in covariance.matrices(k):
             value = _mean_of_last(m.value, count)
-            factor: Any = float(math.prod(m.value.shape[value.ndim :]))
+            factor: Scalar = float(math.prod(m.value.shape[value.ndim :]))
             for side, which in enumerate(m.sets if self._averages else ()):
                 if hidden[which] is None:
                     factor /= math.prod((k.shape1, k.shape2)[which][axis] for axis in axes)
@@ -168,7 +190,16 @@ class GlobalPool(Pool):
 
 
 class GlobalAvgPool(GlobalPool):
-    """The mean over all visible positions: K' is the mean of K over all pairs of them."""
+    """The mean over all visible positions: K' is the mean of K over all pairs of them.
+
+    Returns:
+        A layer with no params, whose output has no spatial axes.
+
+    Example:
+        >>> x = np.array([[[1.0], [2.0], [6.0]]])  # One example, three positions, one channel.
+        >>> print(stax.GlobalAvgPool().apply_fn((), x).ravel())
+        [3.]
+    """
 
     _averages = True
 
@@ -177,12 +208,21 @@ class GlobalAvgPool(GlobalPool):
 
 
 class GlobalSumPool(GlobalPool):
-    """The sum over all positions: K' is the sum of K over all pairs of them."""
+    """The sum over all positions: K' is the sum of K over all pairs of them.
+
+    Returns:
+        A layer with no params, whose output has no spatial axes.
+
+    Example:
+        >>> x = np.array([[[1.0], [2.0], [6.0]]])  # One example, three positions, one channel.
+        >>> print(stax.GlobalSumPool().apply_fn((), x).ravel())
+        [9.]
+    """
 
     _averages = False
 
     def _lower(self, k: KernelState) -> ops.Program:
-        return ops.GlobalAvgPool(), ops.scaling(float(math.prod(k.spatial) ** 2))
+        return ops.GlobalAvgPool(), ops.scaling(float(math.prod(k.spatial)))
 
 
 class Flatten(Unary):
@@ -193,8 +233,16 @@ class Flatten(Unary):
     Args:
         batch_axis: The input's axis that counts examples.
         batch_axis_out: The output's: 0 or 1.
+
+    Returns:
+        A layer with no params, whose output has two axes.
+
+    Example:
+        >>> stax.Flatten().init_fn(jax.random.key(0), (-1, 8, 8, 3))[0]
+        (-1, 192)
     """
 
+    _is_homogeneous = True
     batch_axis: int
     batch_axis_out: int
 
@@ -212,7 +260,7 @@ class Flatten(Unary):
         n = others.pop(self.batch_axis)
         return (math.prod(others), n) if self.batch_axis_out else (n, math.prod(others))
 
-    def _forward(self, params: Any, x: Array) -> Array:
+    def _forward(self, params: Params, x: Array) -> Array:
         return jnp.moveaxis(x, self.batch_axis, -self.batch_axis_out).reshape(
             self._shape(x.shape, "Flatten")
         )
@@ -220,7 +268,7 @@ class Flatten(Unary):
     def _mask(self, mask: Array, shape: Shape) -> Array:
         return self._forward((), jnp.broadcast_to(mask, shape))
 
-    def _describe(self, k: KernelState, who: str) -> dict[str, Any]:
+    def _describe(self, k: KernelState, who: str) -> Changes:
         k.require_square(who)
         return {
             "weights": k.weights | {UNEVEN} if k.spatial else k.weights,

@@ -1,20 +1,27 @@
 """LayerNorm and Dropout."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from ntkbatch._core import arguments, covariance, symbolic
-from ntkbatch._core.arguments import Scalar
 from ntkbatch._core.spelling import suggestion
-from ntkbatch._network import inputs, masks
-from ntkbatch._network.layer import Axial, Options, Unary
+from ntkbatch._core.types import Scalar
+from ntkbatch._network import input_state, masks
+from ntkbatch._network.layer import Params
 from ntkbatch._network.requirements import Requirements
-from ntkbatch._network.state import KernelState, at_equal_positions, spread
-from ntkbatch._program import ops
+from ntkbatch._network.state import (
+    Changes,
+    KernelState,
+    Keywords,
+    Scaled,
+    at_equal_positions,
+    spread,
+)
+from ntkbatch._network.unary import Axial, Unary
+from ntkbatch._program import ops, units
 
 _MODES = ("train", "test")
 
@@ -30,8 +37,16 @@ class LayerNorm(Axial):
         eps: Added to the variance.
         batch_axis: The axis that counts examples.
         channel_axis: The axis that counts channels.
+
+    Returns:
+        A layer with no params.
+
+    Example:
+        >>> print(stax.LayerNorm().apply_fn((), np.array([[1.0, 5.0]])))
+        [[-1.  1.]]
     """
 
+    _forgets_scale = True
     axis: tuple[int, ...]
     eps: float
 
@@ -55,13 +70,15 @@ class LayerNorm(Axial):
             raise ValueError(f"{who} has axis={self.axis}, but its input has {ndim} axes.")
         return sorted({axis % ndim for axis in self.axis})
 
-    def _run(self, params: Any, x: Array, mask: Array | None, options: Options, who: str) -> Array:
+    def _run(
+        self, params: Params, x: Array, mask: Array | None, options: Keywords, who: str
+    ) -> Array:
         axes = self._axes(x.ndim, who)
         centred = x - masks.visible_mean(x, mask, axes, keepdims=True)
         squares = centred**2 if mask is None else jnp.where(mask, 0, centred**2)
         return centred / jnp.sqrt(self.eps + masks.visible_mean(squares, mask, axes, keepdims=True))
 
-    def _describe(self, k: KernelState, who: str) -> dict[str, Any]:
+    def _describe(self, k: KernelState, who: str) -> Changes:
         axes = self._axes(len(k.shape1), who)
         if not k.has_mean_zero:
             raise NotImplementedError(
@@ -83,7 +100,7 @@ class LayerNorm(Axial):
         axes = [i for i, axis in enumerate(own) if axis in chosen]
 
         def factor(cov: Array, mask: Array | None) -> Array:
-            hidden = None if mask is None else inputs.channels_last(mask, k).all(-1)
+            hidden = None if mask is None else input_state.channels_last(mask, k).all(-1)
             q = masks.visible_mean(k.variances(cov), hidden, axes, keepdims=True) + self.eps
             return jnp.where(q > 0, lax.rsqrt(jnp.where(q > 0, q, 1)), 0)
 
@@ -99,6 +116,13 @@ class LayerNorm(Axial):
         result = k.replace(**changes)
         return result.with_examples_mixed() if 0 in axes else result
 
+    def _rescaled(self, item: Scaled, place: str) -> Scaled:
+        unit = jnp.maximum(item.scale.unit, 0)
+        eps = jnp.asarray(self.eps, unit.dtype)
+        eps = jnp.maximum(units.times(eps, -2 * unit), jnp.minimum(eps, jnp.finfo(eps.dtype).tiny))
+        output = self._replace(eps=eps)._kernel(item.in_unit(unit), place)
+        return Scaled(output, units.Scale.ordinary(unit.dtype))
+
 
 class Dropout(Unary):
     """Keeps each entry with probability `rate`, and divides those it keeps by `rate`.
@@ -109,8 +133,18 @@ class Dropout(Unary):
     Args:
         rate: The probability of keeping an entry, in (0, 1].
         mode: "train", or "test" for the identity.
+
+    Returns:
+        A layer with no params, whose `apply_fn` needs `rng=` to train.
+
+    Example:
+        >>> net = stax.serial(stax.Dense(1), stax.Dropout(0.5))
+        >>> print(net.kernel_fn(np.ones((2, 1)), None, "nngp"))
+        [[2. 1.]
+         [1. 2.]]
     """
 
+    _is_homogeneous = True
     _children = ("rate",)
     rate: Scalar
     mode: str
@@ -128,14 +162,16 @@ class Dropout(Unary):
     def _requirements(self) -> Requirements:
         return Requirements(diagonal=None)
 
-    def _run(self, params: Any, x: Array, mask: Array | None, options: Options, who: str) -> Array:
+    def _run(
+        self, params: Params, x: Array, mask: Array | None, options: Keywords, who: str
+    ) -> Array:
         if self.mode == "test":
             return x
         if options.get("rng") is None:
             raise ValueError(f"{who} needs a random key. Call `apply_fn(params, x, rng=key)`.")
         return jnp.where(jax.random.bernoulli(options["rng"], self.rate, x.shape), x / self.rate, 0)
 
-    def _describe(self, k: KernelState, who: str) -> dict[str, Any]:
+    def _describe(self, k: KernelState, who: str) -> Changes:
         if self.mode == "test":
             return {}
         k.context.compares_sets = True
@@ -145,7 +181,7 @@ class Dropout(Unary):
         if self.mode == "test":
             return k
         n1, n2 = k.nngp.shape[:2]
-        equal_sets: Any = k.x1_is_x2 if symbolic.may_equal([n1], [n2]) and k.is_square else None
+        equal_sets = k.x1_is_x2 if symbolic.may_equal([n1], [n2]) and k.is_square else None
         changes = {}
         for m in covariance.matrices(k):
             between = m.sets == (0, 1)
@@ -155,7 +191,7 @@ class Dropout(Unary):
             if between or not k.diagonal_batch:
                 rows, columns = (lax.broadcasted_iota(int, m.value.shape, i) for i in (0, 1))
                 own &= rows == columns
-            own = own & equal_sets if between else own
+            own = own & equal_sets if between and equal_sets is not None else own
             changes[m.name] = jnp.where(own, m.value / self.rate, m.value)
         # Two copies of an example lose different entries, and so are identical no more.
         same = k.same & jnp.eye(n1, n2, dtype=bool) & (False if equal_sets is None else equal_sets)

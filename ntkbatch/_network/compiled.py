@@ -1,7 +1,7 @@
 """One kind of call of a kernel function, compiled once, and the operands that it is given."""
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -9,99 +9,132 @@ import numpy as np
 
 from ntkbatch._core import arguments, wide
 from ntkbatch._core import get as getting
-from ntkbatch._network import inputs, keywords, lowering
+from ntkbatch._core.kernel import Kernel
+from ntkbatch._core.node import Node
+from ntkbatch._core.types import AnyArray, PyTree, TreeDef
+from ntkbatch._network import inputs, lowering, rescaling
 from ntkbatch._network.evaluate import evaluate
+from ntkbatch._network.inputs import Examples
+from ntkbatch._network.lowering import Lowering
+from ntkbatch._network.options import KernelOptions
+from ntkbatch._network.rule import Chain, KernelRule
+from ntkbatch._network.state import Keywords
+from ntkbatch._program.packing import PackedProgram
 
-if TYPE_CHECKING:
-    from ntkbatch._network.layer import Layer
+
+class PackedNetwork(Node):
+    """A network's hyperparameters as few arrays: the fused layers' program, and the rest."""
+
+    _children = ("program", "floats", "others")
+    program: PackedProgram | None
+    floats: np.ndarray | tuple[()]
+    """The leaves of the layers that are not fused: first those that are numbers, as one array."""
+    others: list[AnyArray | None]
+    structure: TreeDef
+    places: tuple[str, ...]
+    in_units: bool
+
+    def __init__(self, layer: KernelRule, how: Lowering, dtype: np.dtype, in_units: bool) -> None:
+        chain, count = list(layer._chain("")), how.fused.count if how.fused else 0
+        head, rest = chain[:count], chain[count:]
+        values, structure = jax.tree.flatten([step for step, _ in rest])
+        floats = [h for h in values if isinstance(h, float)]
+        self._set(
+            program=lowering.program_of(head, how.sources, dtype, in_units) if head else None,
+            # An empty array inside `shard_map` crashes the compiler of jaxlib 0.11.
+            floats=np.array(floats, dtype) if floats else (),
+            others=[None if isinstance(h, float) else h for h in values],
+            structure=structure,
+            places=tuple(place for _, place in rest),
+            in_units=in_units,
+        )
+
+    def rest(self, dtype: np.dtype) -> Chain:
+        floats = iter(self.floats)
+        leaves = [next(floats) if h is None else jnp.asarray(h, dtype) for h in self.others]
+        return list(zip(self.structure.unflatten(leaves), self.places, strict=True))
 
 
-class Compiled:
-    """Holds no layer or array, so the shelf it is on keeps nothing else alive."""
+class CompiledCall:
+    """Holds no layer or array, so the cache that it is in keeps nothing else alive."""
 
-    def __init__(self, found: lowering.Lowering, fields: tuple[str, ...], dtype: Any) -> None:
-        def kernel_fn(program: Any, packed: Any, x1: Any, x2: Any, static: Any, kw: Any) -> Any:
+    def __init__(self, how: Lowering, outline: KernelOptions) -> None:
+        def kernel_fn(
+            network: PackedNetwork,
+            x1: Examples,
+            x2: Examples | None,
+            keywords: Keywords,
+            same: bool,
+        ) -> Examples:
             if widens:
-                program, packed = wide.widened((program, packed))
-                x1, x2 = wide.restored((x1, x2))
-            (floats, others), (structure, places, tame, aliased) = packed, static
-            unpacked = iter(floats)
-            layers = structure.unflatten([next(unpacked) if h is None else h for h in others])
-            rest = list(zip(layers, places, strict=True))
-            x2 = x1 if aliased else x2
-            kernels = evaluate(program, rest, x1, x2, found, fields, dtype, kw, tame)
+                network, (x1, x2) = wide.widened(network), wide.restored((x1, x2))
+            program = network.program.unpacked(dtype) if network.program else ()
+            options = outline._replace(keywords=keywords, compute_dtype=dtype)
+            x2 = x1 if same else x2
+            kernels = evaluate(program, network.rest(dtype), x1, x2, how, options, network.in_units)
             return wide.narrowed(kernels) if widens else kernels
 
+        dtype = self.dtype = outline.dtype
         widens = self.widens = wide.is_needed(dtype)
-        self.route, self.dtype = found, dtype
-        self._run: Any = kernel_fn if found.eager else jax.jit(kernel_fn, static_argnums=4)
-        self._operands: weakref.WeakKeyDictionary[Layer, Any] = weakref.WeakKeyDictionary()
+        self.lowering = how
+        # A user's kernel rule may not be traceable, or not be pure.
+        self._run: Callable[..., Examples] = (
+            kernel_fn if outline.requirements.foreign else jax.jit(kernel_fn, static_argnums=4)
+        )
+        self._packed: weakref.WeakKeyDictionary[KernelRule, dict[bool | None, PackedNetwork]] = (
+            weakref.WeakKeyDictionary()
+        )
 
     def __call__(
-        self, operands: Any, x1: Any, x2: Any, aliased: bool, get: getting.Get, kw: Any
-    ) -> Any:
-        program, packed, static = operands
-        sources = self.route.sources
-        if who := inputs.leaves(sources)[0].context.whole_positions:
-            keywords.check_whole_positions(who, sources, (x1, x2), kw["mask_constant"])
-        x1, x2 = _loaded((x1, None if aliased else x2), self.dtype)
+        self,
+        network: PackedNetwork,
+        x1: Examples,
+        x2: Examples | None,
+        options: KernelOptions,
+        same: bool = False,
+    ) -> PyTree:
+        """`same` says that x2 is the very object that x1 is."""
+        sources, keywords = self.lowering.sources, options.keywords
+        if who := jax.tree.leaves(sources)[0].context.whole_positions:
+            inputs.check_whole_positions(who, sources, (x1, x2), keywords["mask_constant"])
+        sets = jax.tree.map(self._loaded, (x1, None if same else x2), is_leaf=inputs.is_kernel)
         if self.widens:
-            data = program, packed, *wide.protected((x1, x2))
-            kernels = wide.call(lambda *data: self._run(*data, (*static, aliased), kw), *data)
+            data = network, *wide.protected(sets)
+            kernels = wide.call(lambda *data: self._run(*data, keywords, same), *data)
         else:
-            kernels = self._run(program, packed, x1, x2, (*static, aliased), kw)
-        return jax.tree.map(lambda k: getting.select(k, get), kernels, is_leaf=inputs.is_kernel)
+            kernels = self._run(network, *sets, keywords, same)
+        return jax.tree.map(
+            lambda k: getting.select(k, options.get), kernels, is_leaf=inputs.is_kernel
+        )
 
-    def pack(self, layer: "Layer", reach: float | None) -> Any:
-        """The hyperparameters as few arrays, since each argument costs time to compile and send."""
-        from ntkbatch._network import rescaling  # It imports the layers, which import this.
-
+    def pack(self, layer: KernelRule, reach: float | None) -> PackedNetwork:
+        """`reach` is that of the inputs, if they can be seen."""
         ordinary = None if reach is None else rescaling.is_ordinary(reach, self.dtype)
-        if ordinary in self._operands.get(layer, ()):
-            return self._operands[layer][ordinary]
-        leaves, whole = jax.tree.flatten(layer, lambda x: isinstance(x, arguments.Constant))
-        cast = {id(h): _hyperparameter(h, self.dtype) for h in {id(h): h for h in leaves}.values()}
-        checked = jax.tree.unflatten(whole, [cast[id(h)] for h in leaves])
-        tame = not rescaling.forgets_scale(layer) if ordinary is None else ordinary
-        chain, tame = list(checked._chain("")), tame and rescaling.is_tame(checked, self.dtype)
-        head, rest = chain[: self.route.fused], chain[self.route.fused :]
-        known = all(isinstance(h, float) for h in cast.values())
-        dtype = self.dtype if known else jax.dtypes.canonicalize_dtype(self.dtype)
-        program = lowering.lower(head, self.route.sources, dtype, tame) if head else ()
-        values, structure = jax.tree.flatten([step for step, _ in rest])
-        floats: Any = [h for h in values if isinstance(h, float)]
-        # An empty array inside `shard_map` crashes the compiler of jaxlib 0.11.
-        floats = np.array(floats, self.dtype) if floats else ()
-        others = [None if isinstance(h, float) else h for h in values]
-        data = program, (floats, others)
-        static = structure, tuple(place for _, place in rest), tame
-        operands = *(wide.protected(data) if self.widens else data), static
-        if known:  # Tracers must not be kept.
-            self._operands.setdefault(layer, {})[ordinary] = operands
-        return operands
+        if ordinary in self._packed.get(layer, ()):
+            return self._packed[layer][ordinary]
+        leaves, tree = jax.tree.flatten(layer, lambda x: isinstance(x, arguments.Constant))
+        distinct = {id(h): h for h in leaves}
+        values = {key: self._hyperparameter(h) for key, h in distinct.items()}
+        checked = jax.tree.unflatten(tree, [values[id(h)] for h in leaves])
+        in_units = rescaling.needs_units(checked, ordinary, self.dtype)
+        network = PackedNetwork(checked, self.lowering, self.dtype, in_units)
+        network = wide.protected(network) if self.widens else network
+        if all(isinstance(h, float) for h in values.values()):  # Tracers must not be kept.
+            self._packed.setdefault(layer, {})[ordinary] = network
+        return network
 
+    def _hyperparameter(self, value: object) -> object:
+        """Checked again, since `jax.tree.map` goes around the constructors."""
+        if not isinstance(value, arguments.Constant):
+            return arguments.scalar("hyperparameter", value)
+        return jax.tree.map(
+            lambda x: x if isinstance(x, jax.Array) else np.asarray(x, self.dtype), value
+        )
 
-def _hyperparameter(value: Any, dtype: Any) -> Any:
-    def cast(array: Any) -> Any:
-        if isinstance(array, jax.Array):
-            return jnp.asarray(array, jax.dtypes.canonicalize_dtype(dtype))
-        return np.asarray(array, dtype)
-
-    if isinstance(value, arguments.Constant):
-        return jax.tree.map(cast, value)
-    # Checked again, since `jax.tree.map` goes around the constructors.
-    value = arguments.scalar("hyperparameter", value)
-    return value if isinstance(value, float) else cast(value)
-
-
-def _loaded(data: Any, dtype: Any) -> Any:
-    """Reads and casts host arrays. Left to JAX, 64-bit integers would wrap around to 32 bits."""
-
-    def load(x: Any) -> Any:
-        if isinstance(x, jax.Array) or inputs.is_kernel(x):
+    def _loaded(self, x: AnyArray | Kernel) -> AnyArray | Kernel:
+        """Reads and casts a host array. Left to JAX, 64-bit integers would wrap around."""
+        if isinstance(x, jax.Array | Kernel | wide.Words):
             return x
         # Narrower floats stay as they are until they have been compared with `mask_constant`.
-        narrow = x.dtype.kind == "f" and x.dtype.itemsize < np.dtype(dtype).itemsize
-        return np.asarray(x, x.dtype.newbyteorder("=") if narrow else dtype)
-
-    return jax.tree.map(load, data, is_leaf=inputs.is_kernel)
+        narrow = x.dtype.kind == "f" and x.dtype.itemsize < self.dtype.itemsize
+        return np.asarray(x, x.dtype.newbyteorder("=") if narrow else self.dtype)

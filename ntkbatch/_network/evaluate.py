@@ -1,6 +1,8 @@
 """The traced computation behind a kernel function: the fused part, then the reference rules."""
 
-from typing import TYPE_CHECKING, Any
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,16 +11,16 @@ from jax import Array
 from ntkbatch._backends import dispatch
 from ntkbatch._core import sameness
 from ntkbatch._core.kernel import MATRICES, Kernel
-from ntkbatch._network import inputs, masks
-from ntkbatch._network.lowering import Lowering
-from ntkbatch._network.state import Context, KernelState
+from ntkbatch._network import input_state, masks
+from ntkbatch._network.inputs import Examples
+from ntkbatch._network.lowering import Fused, Lowering
+from ntkbatch._network.options import KernelOptions
+from ntkbatch._network.rule import Chain
+from ntkbatch._network.state import Context, KernelState, Scaled
 from ntkbatch._program import ops, units
 
-if TYPE_CHECKING:
-    from ntkbatch._network.layer import Layer
-
 # For a call that is not compiled as a whole.
-_ALONE = (
+_COMPILED_ALONE = (
     jax.jit(dispatch.kernels, static_argnames=("backend", "platform", "ntk")),
     jax.jit(dispatch.variances, static_argnames=("backend", "platform")),
 )
@@ -26,100 +28,89 @@ _ALONE = (
 
 def evaluate(
     program: ops.Program,
-    rest: list[tuple["Layer", str]],
-    x1: Any,
-    x2: Any,
-    route: Lowering,
-    fields: tuple[str, ...],
-    dtype: Any,
-    keywords: dict[str, Any],
-    tame: bool,
-) -> Any:
-    """The `Kernel` of each output. Arrays that are not among `fields` are None.
-
-    Unless the call is `tame`, kernels are held in units on the way.
-    """
-    from ntkbatch._network import rescaling  # It imports the layers, which import this.
-
-    ntk, context = "ntk" in fields, Context(keywords)
+    rest: Chain,
+    x1: Examples,
+    x2: Examples | None,
+    lowering: Lowering,
+    options: KernelOptions,
+    in_units: bool,
+) -> Examples:
+    """The `Kernel` of each output. Arrays that the options don't ask for are None."""
+    dtype, keywords, fused = options.dtype, options.keywords, lowering.fused
     scales: list[units.Scale] = []
 
-    def start(k: KernelState, a: Any, b: Any = None) -> KernelState:
-        if isinstance(a, Kernel):
-            scales.extend([] if tame else [units.Scale.ordinary(dtype)])
-            return inputs.from_kernel(k, a, dtype, ntk)
-        aliased = b is a
-        (a, mask1), (b, mask2) = (
-            (None, None) if x is None else masks.split(jnp.asarray(x), keywords["mask_constant"])
-            for x in (a, b)
-        )
-        a, b = (x if x is None else inputs.channels_last(x.astype(dtype), k) for x in (a, b))
-        b = None if aliased else b
-        equal, fused = inputs.equal_sets(a, b), program
-        if not tame:
-            scale, (a, b) = units.of_inputs(a, b)
-            fused, scale = units.rescaled(program, scale, k.spatial, ntk)
+    def start(k: KernelState, first: Examples, second: Examples | None = None) -> KernelState:
+        if isinstance(first, Kernel):
+            scales.extend([units.Scale.ordinary(dtype)] if in_units else [])
+            return input_state.from_kernel(k, first, dtype, options.ntk)
+        a, mask1 = read(k, first)
+        b, mask2 = (None, None) if second is None else read(k, second)
+        b = None if second is first else b
+        equal, head = input_state.equal_sets(a, b), program
+        if in_units and rest:
+            scale, a, b = units.of_inputs(a, b)
+            head, scale = units.rescaled(program, scale, k.spatial, options.ntk)
             scales.append(scale)
-            if route.fused and not rest:
-                fused = (*fused, units.conversion(scale, 0))
-        if route.fused:
-            cov = bool(rest) or "cov1" in fields or "cov2" in fields
-            k = _fused(fused, a, b, route, ntk, cov)
+        elif in_units:  # The backend keeps to the range, and this last step leaves the units.
+            head = (*program, ops.scaling(1.0))
+        if fused:
+            k = _fused(head, a, b, fused, lowering.platform, options, bool(rest))
         else:
-            k = inputs.from_arrays(k, a, b, ntk)
-        k = k.replace(x1_is_x2=equal)
-        k = k.replace(cov2=k.cov1) if aliased else k
-        return inputs.parted_by_masks(inputs.with_masks(k, mask1, mask2))
+            k = input_state.from_arrays(k, a, b, options.ntk)
+        k = k.replace(x1_is_x2=equal, cov2=k.cov1 if second is first else k.cov2)
+        return input_state.parted_by_masks(input_state.with_masks(k, mask1, mask2))
+
+    def read(k: KernelState, x: Examples) -> tuple[Array, Array | None]:
+        values, mask = masks.split(jnp.asarray(x), keywords["mask_constant"])
+        return input_state.channels_last(values.astype(dtype), k), mask
 
     def enter(k: KernelState) -> KernelState:
         if alone and keywords["pattern"] is not None:
             k = k.replace(cov2=k.cov1, mask2=k.mask1)  # The two sides may have different graphs.
         return k.replace(context=context)
 
-    def finish(k: KernelState) -> Kernel:
+    def finish(item: KernelState | Scaled) -> Kernel:
+        k = item.in_unit(0) if isinstance(item, Scaled) else item
         k = k.pinned() if k.cov1 is not None else k
-        unasked = [name for name in (*MATRICES, "x1_is_x2") if name not in fields]
-        absent: dict[str, Any] = dict.fromkeys(unasked + ["cov2", "mask2"] * alone)
-        return Kernel(**k.asdict() | absent)
+        unasked = [name for name in (*MATRICES, "x1_is_x2") if name not in options.fields]
+        return Kernel(**k.asdict()).replace(**dict.fromkeys(unasked + ["cov2", "mask2"] * alone))
 
-    states = jax.tree.map(start, route.sources, x1, *([] if x2 is None else [x2]))
-    alone = x2 is None and all(k.cov2 is None for k in inputs.leaves(states))
+    states = jax.tree.map(start, lowering.sources, x1, *([] if x2 is None else [x2]))
+    alone = x2 is None and all(k.cov2 is None for k in jax.tree.leaves(states))
+    context = Context(keywords)
     states = jax.tree.map(enter, states)
-    if route.traits.compares_sets:
-        states = inputs.compared_as_a_whole(states)
-    in_units = not tame and bool(rest)
-    if in_units:
-        states = jax.tree.map(lambda k: rescaling.Scaled(k, scales.pop(0)), states)
-    if route.fused:
-        (states,) = inputs.leaves(states)
-    if in_units:
-        return jax.tree.map(lambda item: finish(item.in_unit(0)), rescaling.run(rest, states))
+    if lowering.traits.compares_sets:
+        states = input_state.compared_as_a_whole(states)
+    if in_units and rest:
+        states = jax.tree.map(lambda k: Scaled(k, scales.pop(0)), states)
+    if fused:
+        (states,) = jax.tree.leaves(states)
     for step, place in rest:
-        states = step._kernel(states, place)
+        states = step._kernel_in_units(states, place) if in_units else step._kernel(states, place)
     return jax.tree.map(finish, states)
 
 
 def _fused(
-    program: ops.Program, x1: Array, x2: Array | None, route: Lowering, ntk: bool, cov: bool
+    program: ops.Program,
+    x1: Array,
+    x2: Array | None,
+    fused: Fused,
+    platform: str,
+    options: KernelOptions,
+    goes_on: bool,
 ) -> KernelState:
-    k, backend, platform = route.handover, route.backend, route.platform
-    compute, variances = _ALONE if route.eager else (dispatch.kernels, dispatch.variances)
-
-    def between(a: Array, b: Array | None, ntk: bool) -> Any:
-        return compute(program, a, b, backend=backend, platform=platform, ntk=ntk)
-
-    def within(x: Array | None) -> Array | None:
-        if x is None or not cov:
-            return None
-        if k.diagonal_batch:
-            return variances(program, x, backend=backend, platform=platform)
-        return between(x, None, False)[0]
-
-    nngp, tangent = between(x1, x2, ntk)
-    return k.replace(
-        nngp=nngp,
-        ntk=tangent,
-        cov1=within(x1),
-        cov2=within(x2),
-        same=sameness.same_examples(x1, x2) if cov else None,
+    plain: tuple[Callable[..., Any], ...] = dispatch.kernels, dispatch.variances
+    kernels, variances = (
+        functools.partial(function, program, backend=fused.backend, platform=platform)
+        for function in (_COMPILED_ALONE if options.requirements.foreign else plain)
     )
+
+    def within(x: Array) -> Array:
+        return variances(x) if fused.output.diagonal_batch else kernels(x, None, ntk=False)[0]
+
+    nngp, ntk = kernels(x1, x2, ntk=options.ntk)
+    k = fused.output.replace(nngp=nngp, ntk=ntk)
+    if not (goes_on or {"cov1", "cov2"} & {*options.fields}):
+        return k
+    cov1, cov2 = jax.tree.map(within, (x1, x2))
+    return k.replace(cov1=cov1, cov2=cov2, same=sameness.same_examples(x1, x2))

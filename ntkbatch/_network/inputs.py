@@ -1,24 +1,28 @@
-"""A kernel function's inputs: checking them, and their own kernel, K = x1 . x2 / channels."""
+"""A kernel function's inputs: checking them, and describing them for a dry run."""
 
 import numbers
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeAlias, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 
-from ntkbatch._core import arrays, covariance, sameness, symbolic
+from ntkbatch._core import arrays, covariance, symbolic
 from ntkbatch._core.kernel import FIELDS, MATRICES, Kernel
-from ntkbatch._network.requirements import Requirements
-from ntkbatch._network.state import PERHAPS, RAW, Context, KernelState, Shape, spread
+from ntkbatch._core.types import AnyArray, Shape, TreeDef
+from ntkbatch._network.options import KernelOptions
+from ntkbatch._network.state import RAW, Context, Draw, KernelState, States
+
+Examples: TypeAlias = AnyArray | Kernel | Sequence["Examples"]
+"""A set of examples, or the kernel of two, for each input of a network."""
 
 
-def is_kernel(value: Any) -> bool:
+def is_kernel(value: object) -> TypeGuard[Kernel]:
     return isinstance(value, Kernel)
 
 
-def adopted(tree: Any) -> Any:
+def adopted(tree: object) -> object:
     """`tree` with our `Kernel` in place of any other that has the same fields."""
     if isinstance(tree, list | tuple) and tree and not isinstance(tree[0], numbers.Number):
         parts = [adopted(part) for part in tree]
@@ -28,12 +32,12 @@ def adopted(tree: Any) -> Any:
     return tree
 
 
-def leaves(tree: Any) -> list[Any]:
+def leaves(tree: object) -> list[Any]:
     """The arrays or kernels in nested lists and tuples."""
     return jax.tree.leaves(tree, is_leaf=is_kernel)
 
 
-def checked(x1: Any, x2: Any, one_input: bool) -> tuple[Any, Any]:
+def checked(x1: object, x2: object, one_input: bool) -> tuple[Examples, Examples | None]:
     """The inputs as matching trees of arrays, or a tree of kernels and None."""
     if isinstance(x2, str) or (isinstance(x2, list | tuple) and x2 and isinstance(x2[0], str)):
         raise TypeError(f"`x2` is {x2!r}. `get` comes third: write `kernel_fn(x1, None, {x2!r})`.")
@@ -46,20 +50,20 @@ def checked(x1: Any, x2: Any, one_input: bool) -> tuple[Any, Any]:
                 "A Kernel holds both sets of examples. Pass only Kernels as `x1`, with `x2=None`."
             )
         return _nested(x1, "x1"), None
-    x1 = _nested(arrays.as_examples(x1, "x1", one_input), "x1")
+    first = _nested(arrays.as_examples(x1, "x1", one_input), "x1")
     if x2 is None:
-        return x1, None
-    x2 = _nested(arrays.as_examples(x2, "x2", one_input), "x2")
-    nesting: Any = jax.tree.structure(x1)
-    if nesting != jax.tree.structure(x2):
+        return first, None
+    second = _nested(arrays.as_examples(x2, "x2", one_input), "x2")
+    nesting: TreeDef = jax.tree.structure(first)
+    if nesting != jax.tree.structure(second):
         raise TypeError(
-            f"`x1` and `x2` must be nested alike, but are {jax.tree.structure(x1)} and "
-            f"{jax.tree.structure(x2)}."
+            f"`x1` and `x2` must be nested alike, but are {jax.tree.structure(first)} and "
+            f"{jax.tree.structure(second)}."
         )
-    return x1, x2
+    return first, second
 
 
-def _nested(tree: Any, name: str) -> Any:
+def _nested(tree: Any, name: str) -> Examples:
     if isinstance(tree, list | tuple):
         parts = [_nested(part, name) for part in tree]
         return parts if isinstance(tree, list) else tuple(parts)
@@ -82,43 +86,35 @@ def _nested(tree: Any, name: str) -> Any:
     return tree
 
 
-def describe(
-    x1: Any,
-    x2: Any,
-    needs: Requirements,
-    diagonal_batch: Any,
-    diagonal_spatial: Any,
-    context: Context,
-) -> Any:
-    """The dry `KernelState` of each input."""
-    found, structure = jax.tree.flatten(x1, is_leaf=is_kernel)
-    if is_kernel(found[0]):
-        states = [describe_kernel(k, diagonal_batch, diagonal_spatial) for k in found]
+def describe(x1: Examples, x2: Examples | None, options: KernelOptions) -> States:
+    """The dry state of each input."""
+    given, structure = jax.tree.flatten(x1, is_leaf=is_kernel)
+    context = Context(options.keywords)
+    if is_kernel(given[0]):
         # One that is not Gaussian may well be a function of another.
-        names = [f"input {i}" for i in range(len(states))]
+        draws = [Draw(f"input {i}") for i in range(len(given))]
+        shared = Draw("the input Kernels", certain=False)
         states = [
-            k.replace(
-                weights=frozenset([name, f"{PERHAPS}the input Kernels"] if k.is_gaussian else names)
+            describe_kernel(k, options.diagonal_batch, options.diagonal_spatial).replace(
+                weights=frozenset([draw, shared] if k.is_gaussian else draws)
             )
-            for k, name in zip(states, names, strict=True)
+            for k, draw in zip(given, draws, strict=True)
         ]
-        if any(k.batch_axis and k.mask1 is not None for k in found):
+        if any(k.batch_axis and k.mask1 is not None for k in given):
             context.obstacle = "the Kernel's masks do not count examples on their first axis"
     else:
-        states = [
-            _describe_arrays(a.shape, b.shape, needs, diagonal_batch, diagonal_spatial)
-            for a, b in zip(found, found if x2 is None else leaves(x2), strict=True)
-        ]
+        pairs = zip(given, given if x2 is None else leaves(x2), strict=True)
+        states = [_describe_arrays(a.shape, b.shape, options) for a, b in pairs]
         if len(states) > 1:
             states = [k.replace(program="the network has several inputs") for k in states]
-        if context.keywords.get("mask_constant") is not None:
+        if options.keywords["mask_constant"] is not None:
             states = [k.replace(program="the inputs are masked") for k in states]
     return jax.tree.unflatten(structure, [k.replace(context=context) for k in states])
 
 
-def _describe_arrays(
-    shape1: Shape, shape2: Shape, needs: Requirements, diagonal_batch: Any, diagonal_spatial: Any
-) -> KernelState:
+def _describe_arrays(shape1: Shape, shape2: Shape, options: KernelOptions) -> KernelState:
+    needs = options.requirements
+    diagonal_batch, diagonal_spatial = options.diagonal_batch, options.diagonal_spatial
     ndim = len(shape1)
     batch, channel = needs.batch_axis or 0, needs.channel_axis
     if channel is None:
@@ -166,8 +162,8 @@ def _describe_arrays(
 
 def describe_kernel(
     k: Kernel,
-    diagonal_batch: Any = None,
-    diagonal_spatial: Any = None,
+    diagonal_batch: bool | None = None,
+    diagonal_spatial: bool | None = None,
     source: str = "The input Kernel",
 ) -> KernelState:
     """The dry `KernelState` of a Kernel. Raises if its fields contradict each other."""
@@ -208,112 +204,21 @@ def describe_kernel(
     return state
 
 
-def channels_last(x: Array, k: KernelState) -> Array:
-    """`x` laid out as (examples, *spatial, channels)."""
-    return jnp.moveaxis(x, (k.batch_axis, k.channel_axis), (0, -1))
-
-
-def equal_sets(x1: Array, x2: Array | None) -> Array:
-    """A Kernel's `x1_is_x2`."""
-    if x2 is None or not symbolic.may_equal(x1.shape, x2.shape):
-        return jnp.asarray(x2 is None)
-    return sameness.same_set(x1, x2)
-
-
-def compared_as_a_whole(states: Any) -> Any:
-    """Two sets are equal only if they are so in every input, and in what is hidden."""
-    equal = jnp.asarray(True)
-    for k in leaves(states):
-        equal &= k.x1_is_x2
-        if k.mask2 is not None and symbolic.may_equal(k.mask1.shape, k.mask2.shape):
-            equal &= jnp.all(jnp.equal(*symbolic.common(k.mask1, k.mask2)[1:]))
-    return jax.tree.map(lambda k: k.replace(x1_is_x2=equal), states)
-
-
-def alike(a: Any, b: Any) -> Array:
-    """Whether `a[i]` equals `b[j]`, (n1, n2), for arrays of any type and shape."""
-    if a.shape[1:] != b.shape[1:]:
-        return jnp.zeros((a.shape[0], b.shape[0]), bool)
-    return sameness.same_examples(*(x.astype(jnp.result_type(x, jnp.float32)) for x in (a, b)))
-
-
-def with_masks(k: KernelState, mask1: Array | None, mask2: Array | None) -> KernelState:
-    """Gives `k` its masks: both or neither, unless x2 is None."""
-    if mask1 is None and mask2 is None:
-        return k.replace(mask1=None, mask2=None)
-    if k.cov2 is None:
-        return k.replace(mask1=mask1, mask2=None)
-    blank = np.zeros((1,) * len(k.shape1), bool)
-    first, second = (
-        covariance.full_mask(blank if mask is None else mask, shape, k.channel_axis)
-        for mask, shape in ((mask1, k.shape1), (mask2, k.shape2))
-    )
-    return k.replace(mask1=first, mask2=second)
-
-
-def from_arrays(k: KernelState, x1: Array, x2: Array | None, ntk: bool) -> KernelState:
-    """Fills in the dry `k` with the kernel of the inputs, which have their channels last."""
-    spatial = not k.diagonal_spatial
-    return k.replace(
-        nngp=_gram(x1, x1 if x2 is None else x2, True, spatial),
-        ntk=jnp.zeros((), x1.dtype) if ntk else None,
-        cov1=_gram(x1, x1, not k.diagonal_batch, spatial),
-        cov2=None if x2 is None else _gram(x2, x2, not k.diagonal_batch, spatial),
-        same=alike(x1, x1 if x2 is None else x2),
-    )
-
-
-def from_kernel(k: KernelState, given: Kernel, dtype: Any, ntk: bool) -> KernelState:
-    """Fills in the dry `k` with the matrices of a Kernel given as input."""
-    given = given.reverse() if given.is_reversed else given
-    given = given if ntk else given.replace(ntk=None)
-    matrices = {name: getattr(given, name) for name in MATRICES}
-    k = k.replace(
-        **{name: jnp.asarray(m, dtype) for name, m in matrices.items() if m is not None},
-        x1_is_x2=given.x1_is_x2,
-    )
-    k = with_masks(k, given.mask1, given.mask2)
-    if not k.is_square:
-        return k.replace(same=jnp.zeros(k.nngp.shape[:2], bool))
-    # E[(u - v)^2] = 0 only for identical outputs, and the call that made the Kernel pinned those.
-    first = k.of_each_example(k.cov1)
-    second = first if k.cov2 is None else k.of_each_example(k.cov2)
-    equal = (k.nngp == first[:, None]) & (k.nngp == second[None])
-    return parted_by_masks(k.replace(same=equal.all(range(2, equal.ndim))))
-
-
-def parted_by_masks(k: KernelState) -> KernelState:
-    """Examples with equal values but unequal masks are not identical: a bias tells them apart."""
-    if k.mask1 is None:
-        return k
-    first, second = (
-        channels_last(covariance.full_mask(mask, shape, k.channel_axis), k).all(-1)
-        for mask, shape in (
-            (k.mask1, k.shape1),
-            (k.mask1 if k.mask2 is None else k.mask2, k.shape2),
-        )
-    )
-    return k.replace(same=k.same & alike(first, second))
-
-
-def _gram(a: Array, b: Array, batch: bool, spatial: bool) -> Array:
-    """The mean over channels of a b. `batch` and `spatial` say which axes come in pairs."""
-    channel = 2 * a.ndim
-    paired = (batch,) + (spatial,) * (a.ndim - 2)
-    left = [2 * axis for axis in range(len(paired))]
-    right = [2 * axis + pair for axis, pair in enumerate(paired)]
-    labels = sorted({*left, *right})
-    total = jnp.einsum(
-        a, [*left, channel], b, [*right, channel], labels, precision=lax.Precision.HIGHEST
-    )
-    # A matrix product rounds differently from place to place, so equal vectors copy their norm.
-    (low1, low2), (high1, high2), (norm1, norm2) = (
-        spread(first, second, batch=batch, spatial=spatial)
-        for first, second in zip(_summary(a), _summary(b), strict=True)
-    )
-    exact = jnp.where((low1 == low2) & (high1 == high2), jnp.maximum(norm1, norm2), total)
-    return sameness.pin(total, exact) / a.shape[-1]
-
-
-def _summary(x: Array) -> tuple[Array, Array, Array]:
-    return *sameness.fingerprint(x), jnp.sum(x * x, -1)
+def check_whole_positions(
+    who: str, sources: States, data: Sequence[object], constant: object
+) -> None:
+    """Refuses concrete inputs that hide some channels of a position and not others."""
+    if not isinstance(constant, float):
+        return
+    for given in data:
+        for k, x in zip(leaves(sources), leaves(given), strict=False):
+            if isinstance(x, jax.core.Tracer) or is_kernel(x):
+                continue
+            x = np.asarray(x)
+            mask = np.isnan(x) if np.isnan(constant) else x == constant
+            if (mask.any(k.channel_axis) != mask.all(k.channel_axis)).any():
+                raise NotImplementedError(
+                    f"{who} gets positions at which `mask_constant` hides some channels and not "
+                    "others, which a kernel cannot describe. Hide whole positions, or put a "
+                    "Dense before it."
+                )

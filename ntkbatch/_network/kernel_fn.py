@@ -1,61 +1,51 @@
 """A network's kernel function: checks a call, and finds the compiled one of its kind."""
 
-import contextlib
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from ntkbatch._core import arguments, cache, compat, wide
-from ntkbatch._core import get as getting
-from ntkbatch._core.spelling import suggestion
+from ntkbatch._core import cache, compat, wide
 from ntkbatch._core.traits import KernelFunction, Traits
-from ntkbatch._network import inputs, keywords, lowering
-from ntkbatch._network.compiled import Compiled
-from ntkbatch._network.state import Context
-from ntkbatch._runtime.devices import device_of
+from ntkbatch._core.types import PyTree, TreeDef
+from ntkbatch._network import inputs, lowering, rescaling
+from ntkbatch._network.compiled import CompiledCall, PackedNetwork
+from ntkbatch._network.inputs import Examples
+from ntkbatch._network.options import KernelOptions
+from ntkbatch._network.rule import KernelRule, requirements_of
+from ntkbatch._runtime.devices import device_of, has_float64
 
-if TYPE_CHECKING:
-    from ntkbatch._network.layer import Layer
 
-_OPTIONS = (
-    "x2",
-    "get",
-    "pattern",
-    "mask_constant",
-    "diagonal_batch",
-    "diagonal_spatial",
-    "backend",
-    "compute_dtype",
-    "batch_axis",
-    "channel_axis",
-    "rng",
-)
+class _Call(NamedTuple):
+    compiled: CompiledCall
+    x1: Examples
+    x2: Examples | None
+    options: KernelOptions
 
 
 class KernelFn(KernelFunction):
     """The kernels of `layer` at infinite width. A pytree whose leaves are its hyperparameters."""
 
     _children = ("layer",)
-    layer: "Layer"
+    layer: KernelRule
 
-    def __init__(self, layer: "Layer") -> None:
+    def __init__(self, layer: KernelRule) -> None:
         self._set(layer=layer)
 
     def __call__(
         self,
-        x1_or_kernel: Any,
-        x2: Any = None,
-        get: Any = None,
+        x1_or_kernel: object,
+        x2: object = None,
+        get: object = None,
         *,
-        pattern: Any = None,
+        pattern: object = None,
         mask_constant: float | None = None,
         diagonal_batch: bool | None = None,
         diagonal_spatial: bool | None = None,
         backend: str = "auto",
-        compute_dtype: Any = None,
-        **kwargs: Any,
-    ) -> Any:
+        compute_dtype: object = None,
+        **kwargs: object,
+    ) -> PyTree:
         """Computes the kernels between two sets of examples, in the widest enabled float type.
 
         Args:
@@ -73,97 +63,71 @@ class KernelFn(KernelFunction):
                 float64 is rounded to float32 at the end.
             **kwargs: `batch_axis` and `channel_axis` of the inputs, for layers that name none; and
                 keywords for layers of your own. Any other is refused, but for an unused `rng`.
+
+        Returns:
+            For each output of the network, what `get` names. A kernel has the shape (n1, n2),
+            followed by any spatial axes of the output.
+
+        Example:
+            >>> _, _, kernel_fn = stax.serial(stax.Dense(512), stax.Relu(), stax.Dense(1))
+            >>> print(kernel_fn(np.array([[1.0, 1.0], [2.0, 2.0]]), None, "ntk").round(3))
+            [[1. 2.]
+             [2. 4.]]
         """
-        operands, compiled, x1, second, get, kw = self._bind(
-            x1_or_kernel,
-            x2,
-            get,
-            pattern=pattern,
-            mask_constant=mask_constant,
-            diagonal_batch=diagonal_batch,
-            diagonal_spatial=diagonal_spatial,
-            backend=backend,
-            compute_dtype=compute_dtype,
-            **kwargs,
-        )
-        return compiled(operands, x1, second, x2 is x1_or_kernel, get, kw)
+        kwargs |= {"pattern": pattern, "mask_constant": mask_constant, "backend": backend}
+        kwargs |= {"diagonal_batch": diagonal_batch, "diagonal_spatial": diagonal_spatial}
+        network, call = self._bind(x1_or_kernel, x2, get, compute_dtype=compute_dtype, **kwargs)
+        return call.compiled(network, call.x1, call.x2, call.options, x2 is x1_or_kernel)
 
-    def _packed(self, *args: Any, **kwargs: Any) -> KernelFunction:
-        (program, packed, static), compiled, *_ = self._bind(*args, **kwargs)
-        return _Packed((program, packed), static, jax.tree.structure(self.layer), compiled.widens)
+    def _traits(self, *args: object, **kwargs: object) -> Traits:
+        return self._read(*args, **kwargs).compiled.lowering.traits
 
-    def _bind(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """The packed hyperparameters and what `_prepare` gives, in a type that suits the data."""
-        from ntkbatch._network import rescaling  # It imports the layers, which import this.
+    def _packed(self, *args: object, **kwargs: object) -> KernelFunction:
+        network, call = self._bind(*args, **kwargs)
+        return _Packed(network, jax.tree.structure(self.layer), call.compiled.widens)
 
-        compiled, x1, x2, get, kw = self._prepare(*args, **kwargs)
-        data = x1, None if x2 is x1 else x2
-        reach = rescaling.reach(data, compiled.route.traits.example_axis, kw["mask_constant"])
-        free = kwargs.get("compute_dtype") is None and compiled.route.platform != "tpu"
-        if free and compiled.dtype == np.float32 and rescaling.outgrows_float32(self.layer, reach):
-            kwargs["compute_dtype"] = "float64"
-            compiled = self._prepare(*args, **kwargs)[0]
-        return compiled.pack(self.layer, reach), compiled, x1, x2, get, kw
+    def _bind(self, *args: object, **kwargs: object) -> tuple[PackedNetwork, _Call]:
+        """The call in a type that suits its data, and the hyperparameters packed for it."""
+        compiled, x1, x2, options = call = self._read(*args, **kwargs)
+        how, constant = compiled.lowering, options.keywords["mask_constant"]
+        reach = rescaling.reach((x1, None if x2 is x1 else x2), how.traits.example_axis, constant)
+        free = options.compute_dtype is None and has_float64(how.platform)
+        if free and options.dtype == np.float32 and rescaling.outgrows_float32(self.layer, reach):
+            call = self._compiled(x1, x2, options._replace(compute_dtype=np.dtype(np.float64)))
+        return call.compiled.pack(self.layer, reach), call
 
-    def _traits(self, *args: Any, **kwargs: Any) -> Traits:
-        return self._prepare(*args, **kwargs)[0].route.traits
+    def _read(
+        self, x1_or_kernel: object, x2: object = None, get: object = None, **keywords: object
+    ) -> _Call:
+        sets = inputs.checked(x1_or_kernel, x2, self._takes_one_input)
+        options = KernelOptions.checked(self.layer, get, keywords)
+        lacks_ntk = any(inputs.is_kernel(k) and k.ntk is None for k in inputs.leaves(sets))
+        if lacks_ntk and options.get is not None and options.ntk:
+            raise ValueError(
+                "`get` asks for the NTK, but the input Kernel's `ntk` is None. Make that Kernel "
+                "with get=None."
+            )
+        return self._compiled(*sets, options)
 
-    def _prepare(
-        self,
-        x1_or_kernel: Any,
-        x2: Any = None,
-        get: Any = None,
-        *,
-        pattern: Any = None,
-        mask_constant: float | None = None,
-        diagonal_batch: bool | None = None,
-        diagonal_spatial: bool | None = None,
-        backend: str = "auto",
-        compute_dtype: Any = None,
-        **kwargs: Any,
-    ) -> tuple[Compiled, Any, Any, getting.Get, dict[str, Any]]:
-        keywords.check("kernel_fn", kwargs, _OPTIONS, self.layer)
-        needs = keywords.requirements_of(self.layer)
-        for name in ("batch_axis", "channel_axis"):
-            if (axis := kwargs.pop(name, None)) is not None:
-                given: dict[str, Any] = {name: arguments.integer(name, axis)}
-                needs = needs._replace(**given)
-        kw = kwargs if needs.foreign else {}
-        kw |= {"pattern": pattern, "mask_constant": keywords.mask_constant(mask_constant)}
-        if backend not in lowering.BACKENDS:
-            hint = suggestion(str(backend), lowering.BACKENDS)
-            raise ValueError(f"{backend!r} is not a backend. {hint}")
-        x1, x2 = inputs.checked(x1_or_kernel, x2, self._takes_one_input)
-        get = getting.canonical(get)
-        fields = getting.names_in(get)
-        if get is not None and "ntk" in fields:
-            _require_ntk(x1)
-        diagonal = tuple(d if d is None else bool(d) for d in (diagonal_batch, diagonal_spatial))
-        dtype = _float_type(compute_dtype)
+    def _compiled(self, x1: Examples, x2: Examples | None, options: KernelOptions) -> _Call:
         data, nesting = jax.tree.flatten((x1, x2))
         platform = device_of(*data).platform
-
-        hyperparameters, structure = jax.tree.flatten(self.layer)
+        structure: TreeDef = jax.tree.structure(self.layer)
         # A function of the user's may close over a tracer, which must not be kept.
-        fleeting = needs.opaque and compat.is_tracing()
-        programs = (
-            cache.ProgramCache()
-            if fleeting
-            else cache.programs_for(self.layer, (KernelFn, structure))
-        )
-        outline = keywords.outline(kw)
+        if options.requirements.opaque and compat.is_tracing():
+            programs = cache.ProgramCache()
+        else:
+            programs = cache.programs_for(self.layer, (KernelFn, structure))
         shapes = tuple(getattr(x, "shape", ()) for x in data)
-        options = frozenset(fields), diagonal, backend, needs, tuple(outline.values())
-        key = nesting, shapes, options, platform, dtype, wide.is_needed(dtype)
+        key = nesting, shapes, options.key(), platform, wide.is_needed(options.dtype)
         if key not in programs:
-            # Placeholders stand in for the hyperparameters, which may be traced or abstract.
-            layer = jax.tree.unflatten(structure, [1.0] * len(hyperparameters))
-            sources = inputs.describe(x1, x2, needs, diagonal[0], diagonal[1], Context(outline))
-            found = lowering.find(layer, sources, dtype, backend, platform, "ntk" in fields)
+            outline = options.outline()
+            sources = inputs.describe(x1, x2, outline)
+            how = lowering.choose(_with_placeholders(structure), sources, outline, platform)
             if inputs.is_kernel(inputs.leaves(x1)[0]):
-                found = found._replace(traits=found.traits._replace(example_axis=0))
-            programs[key] = Compiled(found._replace(eager=needs.foreign), fields, dtype)
-        return programs[key], x1, x2, get, kw
+                how = how._replace(traits=how.traits._replace(example_axis=0))
+            programs[key] = CompiledCall(how, outline)
+        return _Call(programs[key], x1, x2, options)
 
     @property
     def _takes_one_input(self) -> bool:
@@ -172,14 +136,14 @@ class KernelFn(KernelFunction):
     @property
     def input_req(self) -> dict[str, Any]:
         """What the network needs of its input's kernel, as keywords for `stax.requires`."""
-        needs = keywords.requirements_of(self.layer)
-        found = {
+        needs = requirements_of(self.layer)
+        keywords = {
             "batch_axis": needs.batch_axis,
             "channel_axis": needs.channel_axis,
             "diagonal_batch": False if needs.full_batch else None,
             "diagonal_spatial": needs.diagonal,
         }
-        return {name: value for name, value in found.items() if value is not None}
+        return {name: value for name, value in keywords.items() if value is not None}
 
     @property
     def __name__(self) -> str:
@@ -192,47 +156,33 @@ class KernelFn(KernelFunction):
 class _Packed(KernelFunction):
     """A `KernelFn` whose hyperparameters are packed, for one kind of call on sets of any size."""
 
-    _children = ("arrays",)
-    arrays: Any
-    static: Any
-    structure: Any
+    _children = ("network",)
+    network: PackedNetwork
+    structure: TreeDef
     widens: bool
 
-    def __init__(self, arrays: Any, static: Any, structure: Any, widens: bool) -> None:
-        self._set(arrays=arrays, static=static, structure=structure, widens=widens)
+    def __init__(self, network: PackedNetwork, structure: TreeDef, widens: bool) -> None:
+        self._set(network=network, structure=structure, widens=widens)
 
-    def _examples(self, x: Any) -> Any:
+    def _examples(self, x: object) -> object:
         return wide.protected(x) if self.widens else x
 
-    def __call__(self, x1: Any, x2: Any, *args: Any, **kwargs: Any) -> Any:
-        compiled, *checked, get, kw = self._prepare(x1, x2, *args, **kwargs)
-        given = jax.tree.leaves((x1, x2), wide.is_words)
-        x1, x2 = jax.tree.unflatten(jax.tree.structure(checked), given) if self.widens else checked
-        return compiled((*self.arrays, self.static), x1, x2, False, get, kw)
+    def __call__(self, x1: object, x2: object, *args: object, **kwargs: object) -> PyTree:
+        compiled, first, second, options = self._read(x1, x2, *args, **kwargs)
+        if self.widens:
+            given = jax.tree.leaves((x1, x2), wide.is_words)
+            first, second = jax.tree.unflatten(jax.tree.structure((first, second)), given)
+        return compiled(self.network, first, second, options)
 
-    def _traits(self, *args: Any, **kwargs: Any) -> Traits:
-        return self._prepare(*args, **kwargs)[0].route.traits
+    def _traits(self, *args: object, **kwargs: object) -> Traits:
+        return self._read(*args, **kwargs).compiled.lowering.traits
 
-    def _prepare(self, x1: Any, x2: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        blank = KernelFn(self.structure.unflatten([1.0] * self.structure.num_leaves))
+    def _read(self, x1: object, x2: object, *args: object, **kwargs: object) -> _Call:
         kwargs |= {"compute_dtype": "float64"} if self.widens else {}
-        return blank._prepare(*wide.outlined((x1, x2)), *args, **kwargs)
+        kernel_fn = KernelFn(_with_placeholders(self.structure))
+        return kernel_fn._read(*wide.outlined((x1, x2)), *args, **kwargs)
 
 
-def _float_type(compute_dtype: Any) -> np.dtype:
-    if compute_dtype is None:
-        return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
-    with contextlib.suppress(TypeError, ValueError):
-        if np.dtype(compute_dtype) in (np.float32, np.float64):
-            return np.dtype(compute_dtype)
-    raise ValueError(
-        f'`compute_dtype` must be None, "float32" or "float64", but is {compute_dtype!r}.'
-    )
-
-
-def _require_ntk(x1: Any) -> None:
-    if any(inputs.is_kernel(k) and k.ntk is None for k in inputs.leaves(x1)):
-        raise ValueError(
-            "`get` asks for the NTK, but the input Kernel's `ntk` is None. Make that Kernel with "
-            "get=None."
-        )
+def _with_placeholders(structure: TreeDef) -> KernelRule:
+    """A network for a dry run, since its own hyperparameters may be traced or abstract."""
+    return structure.unflatten([1.0] * structure.num_leaves)

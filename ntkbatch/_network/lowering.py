@@ -1,114 +1,115 @@
 """Deciding, from shapes alone, which backend computes which part of a network."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
+
+import jax
+import numpy as np
 
 from ntkbatch._backends import dispatch
 from ntkbatch._backends.protocol import Workload
 from ntkbatch._core.traits import Traits
-from ntkbatch._network import inputs
-from ntkbatch._network.state import KernelState
-from ntkbatch._program import ops, structure, units
+from ntkbatch._network.options import BACKENDS, KernelOptions
+from ntkbatch._network.rule import Chain, KernelRule
+from ntkbatch._network.state import KernelState, States
+from ntkbatch._program import ops, units
+from ntkbatch._program.packing import PackedProgram
 
-if TYPE_CHECKING:
-    from ntkbatch._network.layer import Layer
 
-BACKENDS = ("auto", *dispatch.BACKENDS, "reference")
+class Fused(NamedTuple):
+    """The first layers of a network, which a backend runs as one program."""
+
+    backend: str
+    count: int  # type: ignore[assignment]
+    output: KernelState
+    """The dry state after them."""
 
 
 class Lowering(NamedTuple):
-    """The first `fused` layers of the chain run on `traits.backend`, the rest layer by layer."""
+    """How one kind of call runs. The layers that are not fused run by their reference rules."""
 
     traits: Traits
     platform: str
-    sources: Any
+    sources: States
     """The dry state of each input."""
-    fused: int = 0
-    handover: Any = None
-    """The dry state after the fused layers."""
-    backend: str = "reference"
-    eager: bool = False
-    """Whether to run it as Python: a user's kernel rule may not be traceable, or not be pure."""
+    fused: Fused | None = None
 
 
-def find(
-    layer: "Layer", sources: Any, dtype: Any, backend: str, platform: str, ntk: bool
-) -> Lowering:
-    """Checks the network on the dry states `sources`, and chooses its route."""
-    chain = list(layer._chain(""))
-    states, readouts = sources, []
-    needs = layer._requirements()
-    for count, (step, place) in enumerate(chain, 1):
-        if needs.foreign and step._requirements().foreign:
-            # A rule of the user's cannot run dry, so the rest is checked as it is computed.
-            states = inputs.leaves(states)[0].replace(
-                program=f"{step._at(place)} has no fused form"
-            )
-            break
-        states = step._kernel(states, place)
-        if _why_not_fused(states) is None:
-            readouts.append((count, states))
-
-    source = inputs.leaves(sources)[0]
-    axes = {k.batch_axis for k in inputs.leaves(sources)}
+def choose(layer: KernelRule, sources: States, options: KernelOptions, platform: str) -> Lowering:
+    """Checks the network by a dry run from `sources`, and chooses how much of it to fuse."""
+    chain, asked = list(layer._chain("")), options.backend
+    outputs, readouts = _dry_run(chain, sources, options.requirements.foreign)
+    inputs: list[KernelState] = jax.tree.leaves(sources)
+    source, axes = inputs[0], {k.batch_axis for k in inputs}
     facts = Traits(
         backend="reference",
         reason="The reference rules were asked for.",
         example_axis=axes.pop() if len(axes) == 1 else None,
-        diagonal_spatial=any(k.diagonal_spatial for k in inputs.leaves(states) if k.spatial),
-        compares_sets=source.context.compares_sets or needs.foreign,
+        diagonal_spatial=any(k.diagonal_spatial for k in jax.tree.leaves(outputs) if k.spatial),
+        compares_sets=source.context.compares_sets or options.requirements.foreign,
         obstacle=source.context.obstacle,
-        opaque=needs.opaque,
+        opaque=options.requirements.opaque,
     )
-    if backend == "reference":
+    if asked == "reference":
         return Lowering(facts, platform, sources)
-    obstacle = _why_not_fused(states)
-    if obstacle is not None and backend != "auto":
-        raise dispatch.refusal(backend, obstacle)
+    obstacle = _why_not_fused(outputs)
+    if obstacle is not None and asked != "auto":
+        raise dispatch.refusal(asked, obstacle)
     if not readouts:
         reason = f"The reference rules run, because {obstacle}."
         return Lowering(facts._replace(reason=reason), platform, sources)
 
-    workload = Workload((*source.spatial, source.shape1[source.channel_axis]), dtype, platform, ntk)
-
-    def through(count: int, k: Any) -> Lowering:
-        chosen, reason = dispatch.choose(k.program, workload, backend)
-        whole = count == len(chain)
-        suffix = "" if whole else "+reference"
-        if not whole:
-            step, place = chain[count]
-            reason = f"The reference rules run from {step._at(place)} on. Before it: {reason}"
-        traits = facts._replace(
-            backend=chosen.name + suffix,
-            reason=reason,
-            portable_backend=None if chosen.portable else dispatch.PORTABLE.name + suffix,
-        )
-        if whole or source.spatial:
-            traits = traits._replace(**chosen.speed(k.program, workload)._asdict(), blocked=True)
-        if 0 in source.shape1 + source.shape2:
-            return Lowering(traits, platform, sources)  # No pairs: only shapes are left to compute.
-        return Lowering(traits, platform, sources, count, k.replace(program=()), chosen.name)
-
+    shape = (*source.spatial, source.shape1[source.channel_axis])
+    workload = Workload(shape, options.dtype, platform, options.ntk)
     # Nearly all the work lies before the spatial axes go, so a faster backend for that part wins.
-    candidates = [readouts[-1]]
-    if backend == "auto" and source.spatial and len(readouts) > 1:
-        candidates.append(readouts[0])
-    routes = [through(*candidate) for candidate in candidates]
-    return min(routes, key=lambda route: BACKENDS.index(route.backend))
+    counts = [max(readouts), *[min(readouts)] * (asked == "auto" and bool(source.spatial))]
+    choices = {n: dispatch.choose(readouts[n][1], workload, asked) for n in dict.fromkeys(counts)}
+    count = min(choices, key=lambda n: BACKENDS.index(choices[n].backend.name))
+    (backend, reason), (output, program), suffix = choices[count], readouts[count], ""
+    if count < len(chain):
+        step, place = chain[count]
+        reason = f"The reference rules run from {step._at(place)} on. Before it: {reason}"
+        suffix = "+reference"
+    traits = facts._replace(
+        backend=backend.name + suffix,
+        reason=reason,
+        portable_backend=None if backend.portable else dispatch.PORTABLE.name + suffix,
+    )
+    if source.spatial or not suffix:  # Otherwise the reference rules take most of the time.
+        seconds, lanes = backend.speed(program, workload)
+        traits = traits._replace(pair_seconds=seconds, lanes=lanes, blocked=True)
+    if 0 in source.shape1 + source.shape2:  # No pairs: only shapes are left to compute.
+        return Lowering(traits, platform, sources)
+    return Lowering(traits, platform, sources, Fused(backend.name, count, output))
 
 
-def lower(steps: list[tuple["Layer", str]], sources: Any, dtype: Any, tame: bool) -> ops.Program:
-    """The program of the fused layers, with the coefficients of repeated layers stacked.
-
-    It is made outside the compiled call, whose size then doesn't grow with the depth.
-    """
+def program_of(head: Chain, sources: States, dtype: np.dtype, in_units: bool) -> PackedProgram:
+    """The fused layers' program, with their own hyperparameters."""
     states = sources
-    for step, place in steps:
+    for step, place in head:
         states = step._kernel(states, place)
-    program = units.squared(states.program) if tame else states.program
-    return structure.fold(program, inputs.leaves(sources)[0].spatial, dtype)
+    assert isinstance(states, KernelState) and not isinstance(states.program, str)
+    program = (units.with_conversions if in_units else units.squared)(states.program)
+    return PackedProgram(program, jax.tree.leaves(sources)[0].spatial, dtype)
 
 
-def _why_not_fused(states: Any) -> str | None:
+def _dry_run(
+    chain: Chain, states: States, foreign: bool
+) -> tuple[States, dict[int, tuple[KernelState, ops.Program]]]:
+    """The outputs, and by the number of layers each state and program at which fusing may end."""
+    readouts: dict[int, tuple[KernelState, ops.Program]] = {}
+    for count, (step, place) in enumerate(chain, 1):
+        if foreign and step._requirements().foreign:
+            # A rule of the user's cannot run dry, so the rest is checked as it is computed.
+            reason = f"{step._at(place)} has no fused form"
+            return jax.tree.leaves(states)[0].replace(program=reason), readouts
+        states = step._kernel(states, place)
+        if isinstance(states, KernelState) and _why_not_fused(states) is None:
+            assert not isinstance(states.program, str)
+            readouts[count] = states.replace(program=()), states.program
+    return states, readouts
+
+
+def _why_not_fused(states: States) -> str | None:
     if not isinstance(states, KernelState):
         return "the network has several outputs"
     if isinstance(states.program, str):

@@ -6,7 +6,12 @@ from typing import NamedTuple
 
 
 class Bool(enum.IntEnum):
-    """Three-valued logic, for `Diagonal`."""
+    """Three-valued logic, for `Diagonal`.
+
+    Example:
+        >>> stax.Bool.NO < stax.Bool.MAYBE < stax.Bool.YES
+        True
+    """
 
     NO = 0
     MAYBE = 1
@@ -25,6 +30,11 @@ class Diagonal:
             when the rest of the input is zero, as in pooling; otherwise NO.
         output: YES if it leaves no spatial axes; MAYBE if its output is zero off the diagonal,
             as ConvLocal's is; otherwise NO.
+
+    Example:
+        >>> flatten = stax.Diagonal(stax.Bool.YES, stax.Bool.YES)
+        >>> bool(stax.Diagonal() >> flatten)
+        True
     """
 
     input: Bool = Bool.YES

@@ -1,8 +1,8 @@
 """What passes from layer to layer: a kernel, or in a dry run only its description."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,21 +11,42 @@ from jax import Array, lax
 from ntkbatch._core import covariance, symbolic
 from ntkbatch._core.kernel import MATRICES, Kernel
 from ntkbatch._core.sameness import pin
-from ntkbatch._program import ops
+from ntkbatch._core.types import Shape
+from ntkbatch._program import ops, units
 
-Shape = tuple[int, ...]
+Changes = dict[str, object]
+"""New values for some fields of a state."""
+Keywords = dict[str, Any]
+"""Those of a call that travel to its layers: `pattern`, `mask_constant`, and the user's own."""
+
+
+class Draw(NamedTuple):
+    """One draw of random weights. States that depend on none in common are independent."""
+
+    name: str
+    """Whose they are, such as "Dense at serial[2]"."""
+    passes: tuple[str, ...] = ()
+    """The `repeat` layers in an earlier pass of which they were drawn."""
+    certain: bool = True
+    """False if a state may or may not depend on them."""
+
+    @property
+    def identity(self) -> "Draw":
+        return self._replace(certain=True)
+
+    def __str__(self) -> str:
+        return ", in an earlier pass of ".join((self.name, *self.passes))
+
 
 # Among a state's `weights`, these say that its channels are not all alike in distribution.
-RAW, UNEVEN = "the input", "channels of unequal variance"
-# Before one of them, this says that the state may or may not be independent of those weights.
-PERHAPS = "perhaps "
+RAW, UNEVEN = Draw("the input"), Draw("channels of unequal variance")
 
 
 @dataclasses.dataclass
 class Context:
     """What all the states of one call share: its keywords, and what the layers note about it."""
 
-    keywords: dict[str, Any] = dataclasses.field(default_factory=dict)
+    keywords: Keywords = dataclasses.field(default_factory=dict)
     compares_sets: bool = False
     obstacle: str | None = None
     """See `Traits` for these two."""
@@ -40,8 +61,7 @@ class KernelState(Kernel):
     Attributes:
         same: Which pairs of examples have identical outputs, (n1, n2).
         origin: The layer that last decided `is_gaussian`, for error messages.
-        weights: The places of the layers whose weights each channel last came through. Flows
-            that share none are independent.
+        weights: The weights that each channel last came through.
         centred: Whether the outputs have mean zero although they are not Gaussian.
         uncorrelated: Whether unequal positions are known to have covariance zero.
         who: The layer at work, for error messages.
@@ -52,15 +72,15 @@ class KernelState(Kernel):
 
     same: Any = None
     origin: str = "the input"
-    weights: frozenset[str] = frozenset()
+    weights: frozenset[Draw] = frozenset()
     program: ops.Program | str = ()
     centred: bool = False
     uncorrelated: bool = False
     who: str = ""
-    coefficients: ops.Op | None = None
+    coefficients: ops.Affine | None = None
     context: Context = dataclasses.field(default_factory=Context)
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, **changes: object) -> Self:
         # Several times faster than `dataclasses.replace`, and called for every layer.
         state = object.__new__(type(self))
         state.__dict__.update(self.__dict__, **changes)
@@ -93,14 +113,14 @@ class KernelState(Kernel):
                 "match the other, or pool globally first."
             )
 
-    def hidden(self, mask1: Any, mask2: Any) -> Self:
+    def hidden(self, mask1: Array | None, mask2: Array | None) -> Self:
         """With these masks, and zeros for the positions at which they hide every channel."""
         return self.replace(**covariance.masked(self, mask1, mask2))
 
     def with_examples_mixed(self) -> Self:
         """After a linear map of the batch axis: only equal sets still have identical outputs."""
         n1, n2 = self.nngp.shape[:2]
-        equal: Any = False
+        equal: Array | bool = False
         rows, columns = self.same.shape
         if symbolic.may_equal([rows], [columns]):
             square = symbolic.value(rows) == symbolic.value(columns)
@@ -133,6 +153,29 @@ class KernelState(Kernel):
     def of_each_example(self, cov: Array) -> Array:
         """`cov1` or `cov2` with one batch axis."""
         return cov if self.diagonal_batch else jnp.moveaxis(jnp.diagonal(cov), -1, 0)
+
+
+States: TypeAlias = KernelState | Sequence["States"]
+"""What passes between two layers: one state, or nested lists or tuples of them."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Scaled:
+    """A state whose matrices are in the unit of `scale`."""
+
+    k: KernelState
+    scale: units.Scale
+
+    def in_unit(self, unit: Array | int) -> KernelState:
+        return self.k.map(lambda matrix: units.times(matrix, 2 * (self.scale.unit - unit)))
+
+    def through(self, op: ops.Op) -> tuple[ops.Op, units.Scale]:
+        """`op` with its coefficients changed to suit the unit, and the scale of its output."""
+        (op,), scale = units.rescaled((op,), self.scale, self.k.spatial, self.k.ntk is not None)
+        return op, scale
+
+
+ScaledStates: TypeAlias = Scaled | Sequence["ScaledStates"]
 
 
 def spatial_diagonal(matrix: Array, count: int) -> Array:

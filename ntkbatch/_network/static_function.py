@@ -2,23 +2,25 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
 
 
-class StaticFunction:
+class StaticFunction(Generic[T]):
     """Equal only to itself, so that a layer built anew is traced anew.
 
     The function may read a variable that has changed since, whatever its own `==` says. Only those
     of Python and JAX themselves are known not to, and share programs between layers.
     """
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., T]) -> None:
         self.function = function
         module = str(getattr(function, "__module__", ""))
         exported = getattr(sys.modules.get(module), str(getattr(function, "__name__", "")), None)
         self._is_pure = exported is function and module.partition(".")[0] in ("builtins", "jax")
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: object) -> T:
         return self.function(*args)
 
     def __eq__(self, other: object) -> bool:

@@ -4,26 +4,32 @@ import enum
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from ntkbatch._core import arguments
-from ntkbatch._network.state import Shape
+from ntkbatch._core.types import Shape
 from ntkbatch._program.ops import Window
 
 
 class Padding(enum.Enum):
-    """What a window sees beyond the edge: the other side, zeros, or it stays inside."""
+    """What a window sees beyond the edge: the other side, zeros, or it stays inside.
+
+    Example:
+        >>> stax.Conv(1, (3,), padding=stax.Padding.SAME)
+        Conv(1, (3,), padding='SAME')
+    """
 
     CIRCULAR = "CIRCULAR"
     SAME = "SAME"
     VALID = "VALID"
 
 
-def window_arguments(name: str, shape: Any, strides: Any, padding: Any) -> dict[str, Any]:
+def window_arguments(
+    name: str, shape: object, strides: object, padding: object
+) -> dict[str, object]:
     """A layer's three window arguments, checked. `name` is that of the first."""
     shape = arguments.sizes(name, shape)
     if strides is not None:
@@ -91,7 +97,7 @@ def dilate(x: Array, window: Window, i: int, axis: int) -> Array:
     return jnp.pad(x, [width[:2] for width in only((before, after, 0))], mode="wrap")
 
 
-def divisor(x: Array, window: Window, i: int, axis: int, normalize_edges: bool) -> Any:
+def divisor(x: Array, window: Window, i: int, axis: int, normalize_edges: bool) -> int | np.ndarray:
     """The window's size, less the padded zeros if `normalize_edges`, along one axis of `x`."""
     if not (normalize_edges and window.padding == "SAME"):
         return window.shape[i]

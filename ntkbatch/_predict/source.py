@@ -19,8 +19,8 @@ from ntkbatch._engine.batch import BatchedKernel
 from ntkbatch._engine.options import Options
 from ntkbatch._engine.tiler import Tiler
 from ntkbatch._network.kernel_fn import KernelFn
-from ntkbatch._network.keywords import requirements_of
 from ntkbatch._network.layer import Layer
+from ntkbatch._network.rule import requirements_of
 from ntkbatch._predict import example_set, placement, precision, reports
 from ntkbatch._predict.example_set import ExampleSet
 from ntkbatch._predict.training import field

@@ -7,7 +7,6 @@ The gap is not differentiable where an input is zero, so derivatives come from t
 
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +16,7 @@ from jax import lax
 from ntkbatch._core.sameness import pin
 
 # How far rounding can take a computed cosine of parallel vectors from 1, in units of eps.
-_ROUNDING = 4
+ROUNDING = 4
 
 
 def root(q: jax.Array) -> jax.Array:
@@ -34,9 +33,9 @@ def inverse_root(q: jax.Array) -> jax.Array:
     return 1 / jnp.sqrt(jnp.where(q <= 0, np.inf, q))
 
 
-def snapped(gap: jax.Array, size: Any = 1) -> jax.Array:
+def snapped(gap: jax.Array, size: jax.Array | float = 1) -> jax.Array:
     """A difference of numbers of this `size`, or zero if rounding alone explains it."""
-    return jnp.where(gap < _ROUNDING * jnp.finfo(gap.dtype).eps * size, 0, gap)
+    return jnp.where(gap < ROUNDING * jnp.finfo(gap.dtype).eps * size, 0, gap)
 
 
 def gap_from_cosine(cosine: jax.Array) -> jax.Array:

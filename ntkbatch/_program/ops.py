@@ -5,12 +5,14 @@ laid out as (examples, *spatial, channels). K is the NNGP and T the NTK. Coeffic
 possibly traced; which code runs depends on classes and static fields alone.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
+from jax import Array
 from jax.typing import ArrayLike
 
 from ntkbatch._core.node import Node
+from ntkbatch._program.pair import Pair
 
 
 class Window(NamedTuple):
@@ -67,20 +69,20 @@ class Affine(Op):
         self._set(w_var=w_var, b_var=b_var, ntk_gain=ntk_gain, ntk_bias=ntk_bias, window=window)
 
 
-def scaling(factor: ArrayLike) -> Affine:
-    """The operation that multiplies K and T by `factor`."""
-    return Affine(factor, 0.0, 0.0, 0.0)
-
-
 class Weights(Affine):
     """An `Affine` that holds the square roots of its coefficients, whose squares might overflow.
 
-    `_fusion.units` squares them, in units in which they fit, before any backend runs.
+    Layers lower to these. `units.py` squares them, in units in which they fit.
     """
 
     def squared(self) -> Affine:
         w, b, gain, bias = self.w_var, self.b_var, self.ntk_gain, self.ntk_bias
         return Affine(w * w, b * b, gain * gain, bias * bias, self.window)  # type: ignore[operator]
+
+
+def scaling(factor: ArrayLike) -> Weights:
+    """The operation that multiplies the outputs by `factor`, and so K and T by its square."""
+    return Weights(factor, 0.0, 0.0, 0.0)
 
 
 class ABRelu(Op):
@@ -106,18 +108,28 @@ class Erf(Op):
         self._set(a=a, b=b, c=c)
 
 
-class Pointwise(Op):
-    """Any other activation f: K' = E[f(u) f(v)] and T' = T E[f'(u) f'(v)].
+class Formula(Protocol):
+    """An activation f that brings its own kernel. A pytree whose leaves are its parameters."""
 
-    `rule` is a pytree whose method `_expectations` maps a `_fusion.Pair` to those two means, and
-    whose `_power` is its degree of homogeneity or None. K and T are multiplied by `gain` first.
+    @property
+    def _power(self) -> int | None:
+        """If there is one, the n with which scaling the input's kernel by s scales K' by s^n."""
+
+    def _expectations(self, pair: Pair) -> tuple[Array, Array]:
+        """E[f(u) f(v)] and E[f'(u) f'(v)], shaped like `pair.cov`."""
+
+
+class Pointwise(Op):
+    """Any other activation: K' = E[f(u) f(v)] and T' = T E[f'(u) f'(v)].
+
+    K and T are multiplied by `gain` first.
     """
 
     _children = ("rule", "gain")
-    rule: Any
+    rule: Formula
     gain: ArrayLike
 
-    def __init__(self, rule: Any, gain: ArrayLike = 1.0) -> None:
+    def __init__(self, rule: Formula, gain: ArrayLike = 1.0) -> None:
         self._set(rule=rule, gain=gain)
 
 

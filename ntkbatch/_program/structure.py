@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from ntkbatch._core.types import Shape
+from ntkbatch._core.types import AnyArray, Shape
 from ntkbatch._program import ops
 from ntkbatch._program.ops import Loop, Op, Program
 
@@ -72,11 +72,11 @@ def entries_visited(program: Program, spatial: Shape, full: bool = False) -> int
     return count
 
 
-def fold(program: Program, spatial: Shape, dtype: Any) -> Program:
+def fold(program: Program, spatial: Shape, dtype: np.dtype) -> Program:
     """`program` with its repeats as `Loop`s and its coefficients as arrays of `dtype`."""
     if any(isinstance(op, Loop) for op in walk(program)):
         return program
-    kinds: dict[Any, int] = {}
+    kinds: dict[object, int] = {}
     codes = [kinds.setdefault(jax.tree.structure(op), len(kinds)) for op in program]
     folded: list[Op] = []
     start = 0
@@ -126,15 +126,11 @@ def _repeat(codes: list[int], start: int) -> tuple[int, int]:
     return best
 
 
-def _cast(value: Any, dtype: Any) -> Any:
+def _cast(value: ArrayLike, dtype: np.dtype) -> AnyArray:
     return (jnp if isinstance(value, jax.Array) else np).asarray(value, dtype)
 
 
-def _stack(values: tuple[Any, ...], dtype: Any) -> Any:
+def _stack(values: tuple[ArrayLike, ...], dtype: np.dtype) -> AnyArray:
     """Stacks along a new last axis, so that the axes of enclosing loops stay in front."""
-    first = values[0]
-    if not any(isinstance(value, jax.Array) for value in values):
-        return np.stack([np.asarray(value, dtype) for value in values], axis=-1)
-    if all(value is first for value in values):
-        return jnp.broadcast_to(_cast(first, dtype)[..., None], (*first.shape, len(values)))
-    return jnp.stack([_cast(value, dtype) for value in values], axis=-1)
+    numpy = jnp if any(isinstance(value, jax.Array) for value in values) else np
+    return numpy.moveaxis(numpy.asarray(values, dtype), 0, -1)

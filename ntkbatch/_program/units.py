@@ -1,133 +1,151 @@
 """Units that keep kernels far from overflow and underflow, between inputs and outputs that fit.
 
 Weights, rectifiers, pools and sums are homogeneous, so a kernel may be held as K / 4^unit if their
-coefficients are changed to match. That is scalar work, done before a backend runs, and exact: every
-factor is a power of two. The unit follows estimates of the variances, and is 0 while they are
+coefficients are changed to match. That is scalar work, done before a program runs, and exact: every
+factor is a power of two. The unit follows the levels of `unit_table.py`, and is 0 while they are
 ordinary.
 """
 
+import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from ntkbatch._core.hints import stored, vary_like
-from ntkbatch._core.types import Shape
-from ntkbatch._program import ops, structure
+from ntkbatch._core.types import AnyArray, Shape, TreeDef
+from ntkbatch._program import ops, unit_table
 from ntkbatch._program.ops import Program
+from ntkbatch._program.unit_table import CONSTANTS, FIRST_STEP, INPUT, LEVEL, Change, Step
 
 # As shares of the type's largest exponent: variances that need no unit, and the largest allowed.
 _ORDINARY, _LARGEST = 1 / 4, 7 / 8
+_IS_LARGE, _IS_NTK = np.array([True, False, True]), np.array([False, False, True])
 
 
 class Scale(NamedTuple):
     """What is known of a kernel's size. It carries no derivative."""
 
     levels: Array
-    """log2 of the largest example's variance, of the smallest's, and of the largest NTK.
-
-    Where it cannot be known, the large ones are estimated low and the small one high, so that a
-    change of unit never takes a kernel further from 1 than it was.
-    """
     unit: Array
 
     @classmethod
-    def ordinary(cls, dtype: Any) -> "Scale":
+    def ordinary(cls, dtype: DTypeLike) -> "Scale":
         return cls(jnp.zeros(3, dtype), jnp.zeros((), dtype))
 
     @classmethod
-    def suiting(cls, levels: Array) -> "Scale":
-        top = jnp.finfo(levels.dtype).maxexp
-        large, small, ntk = levels = stored(levels)
-        least, most = large - _ORDINARY * top, small + _ORDINARY * top
-        shift = jnp.where(least > most, (least + most) / 2, jnp.clip(0, least, most))
-        shift = jnp.where(jnp.isfinite(shift), shift, 0)  # A blank input.
-        shift = jnp.fmax(shift, jnp.maximum(large, ntk) - _LARGEST * top)
-        return cls(levels, stored(jnp.round(shift / 2)))
+    def of_sum(cls, parts: Sequence["Scale"]) -> "Scale":
+        levels = stored(_total([part.levels for part in parts]))
+        return cls(levels, _suiting(levels))
 
 
 def squared(program: Program) -> Program:
-    """`program` for a call that needs no units."""
+    """A lowered network, for a call that needs no units."""
+    return tuple(
+        ops.Sum(tuple(map(squared, op.branches)))
+        if isinstance(op, ops.Sum)
+        else op.squared()
+        if isinstance(op, ops.Weights)
+        else op
+        for op in program
+    )
 
-    def square(op: ops.Op) -> ops.Op:
-        if isinstance(op, ops.Sum):
-            return ops.Sum(tuple(map(squared, op.branches)))
-        return op.squared() if isinstance(op, ops.Weights) else op
 
-    return tuple(map(square, program))
+def with_conversions(program: Program) -> Program:
+    """A lowered network in which each branch of a sum ends in weights, which convert its unit."""
+
+    def converted(branch: Program) -> Program:
+        ends_well = branch and isinstance(branch[-1], ops.Weights)
+        return with_conversions(branch if ends_well else (*branch, ops.scaling(1.0)))
+
+    return tuple(
+        ops.Sum(tuple(map(converted, op.branches))) if isinstance(op, ops.Sum) else op
+        for op in program
+    )
 
 
-def of_inputs(x1: Array, x2: Array | None) -> tuple[Scale, Any]:
+def are_needed(program: Program) -> bool:
+    """Whether a program for a backend still holds the roots of its coefficients."""
+    return bool(program) and isinstance(program[-1], ops.Weights)
+
+
+def plain(
+    program: Program, x1: Array, x2: Array | None, ntk: bool
+) -> tuple[Program, Array, Array | None]:
+    """A program and inputs with the same result, that need no units."""
+    if not are_needed(program):
+        return program, x1, x2
+    scale, x1, x2 = of_inputs(x1, x2)
+    return rescaled(program, scale, x1.shape[1:-1], ntk, True)[0], x1, x2
+
+
+def of_inputs(x1: Array, x2: Array | None) -> tuple[Scale, Array, Array | None]:
     """The scale of the examples, and those in its unit. Blank and bad examples don't count."""
     sets = jax.tree.leaves(lax.stop_gradient((x1, x2)))
     peaks = jnp.concatenate([jnp.max(jnp.abs(x), range(1, x.ndim), initial=0) for x in sets])
-    levels = _level(peaks)
-    counts = jnp.isfinite(levels)
-    large = jnp.max(jnp.where(counts, levels, -np.inf), initial=-np.inf)
-    small = jnp.minimum(jnp.min(jnp.where(counts, levels, np.inf), initial=np.inf), large)
-    scale = Scale.suiting(jnp.stack([large, small, jnp.full_like(large, -np.inf)]))
-    return scale, jax.tree.map(lambda x: x * _power(-scale.unit), (x1, x2))
+    counts = (peaks > 0) & (peaks < np.inf)
+    bounds = jnp.where(counts, peaks, 0), jnp.where(counts, peaks, np.inf)
+    starts = tuple(np.array(start, peaks.dtype) for start in (0, np.inf))
+    large, small = lax.reduce(
+        bounds, starts, lambda a, b: (lax.max(a[0], b[0]), lax.min(a[1], b[1])), (0,)
+    )
+    roots = jnp.where(_IS_NTK, 0, jnp.where(_IS_LARGE, large, jnp.minimum(small, large)))
+    levels = stored(_level(roots))
+    scale = Scale(levels, _suiting(levels))
+    factor = _power(-scale.unit)
+    return scale, x1 * factor, None if x2 is None else x2 * factor
 
 
-def rescaled(program: Program, scale: Scale, spatial: Shape, ntk: bool) -> tuple[Program, Scale]:
-    """`program` for an input of this scale, and the scale of its output."""
-    result: list[ops.Op] = []
-    for op in program:
-        changed, scale = step(op, scale, spatial, ntk)
-        result.append(changed)
-        spatial = structure.spatial_after((op,), spatial)
-    return tuple(result), scale
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))  # Layers of one kind then share a trace.
+def rescaled(
+    program: Program, scale: Scale, spatial: Shape, ntk: bool, plain_output: bool = False
+) -> tuple[Program, Scale]:
+    """A program `with_conversions`, for an input of this scale; and the scale of its output."""
+    tree: TreeDef
+    leaves, tree = jax.tree.flatten(program)
+    dtype = scale.unit.dtype
+    edges = np.cumsum([len(CONSTANTS), *map(np.size, leaves)])
+    places = [
+        np.arange(start, end).reshape(np.shape(leaf))
+        for start, end, leaf in zip(edges, edges[1:], leaves, strict=False)
+    ]
+    table = unit_table.table(tree.unflatten(places), edges[-1], spatial, ntk, plain_output)
+    if not len(table.steps):
+        return program, scale
+    steps, changes = Step(*table.steps.T), Change(*table.changes.T)
+    parts = (lax.convert_element_type(leaf, dtype).reshape(-1) for leaf in leaves)
+    values = lax.concatenate([np.array(CONSTANTS, dtype), *parts], 0)
 
+    logs = stored(_level(values))
+    levels = _levels(steps, logs, scale.levels)
+    units = stored(jnp.where(np.arange(len(levels)) == INPUT, scale.unit, _suiting(levels)))
+    own = jax.tree.map(lambda column: column[changes.step], steps)
+    exponents = _at(units, own.unit_in) * (own.unit_power * changes.of_input).astype(dtype)
+    exponents += _at(units, own.unit_out) * np.asarray(changes.of_output, dtype)
+    if np.any(steps.saturates):
+        inner = _at(logs, own.inner) + _at(levels[:, 0], own.source)
+        boost = jnp.floor((-4 * jnp.finfo(dtype).nmant - inner) / 2)
+        boost = jnp.where((boost > 0) & (boost < np.inf), boost, 0)
+        exponents += boost * np.asarray(changes.of_boost, dtype)
+    values = times(values, exponents)
+    squares = jnp.where(changes.squared == 1, values, 0) ** 2
+    # Times a blank kernel any factor gives 0, but one that has overflowed would give NaN.
+    useless = (squares == np.inf) & (_at(levels[:, 1], own.source) == -np.inf)
+    values = stored(jnp.where(useless, 0, jnp.where(changes.squared == 1, squares, values)))
 
-def step(op: ops.Op, scale: Scale, spatial: Shape, ntk: bool) -> tuple[ops.Op, Scale]:
-    """The same for one operation."""
-    match op:
-        case ops.Affine():
-            return _affine(op, scale, spatial, ntk)
-        case ops.ABRelu():
-            gain = jnp.logaddexp2(*(_level(_like(scale, slope)) for slope in (op.a, op.b))) - 1
-            return op, scale._replace(levels=scale.levels + gain)
-        case ops.Erf():
-            return _erf(op, scale)
-        case ops.Pointwise() if op.rule._power == 0:
-            return op, Scale.ordinary(scale.unit.dtype)
-        case ops.Pointwise() if op.rule._power is not None:
-            return op, Scale(op.rule._power * scale.levels, op.rule._power * scale.unit)
-        case ops.Pointwise():
-            gain = times(_like(scale, op.gain), 2 * scale.unit)
-            return ops.Pointwise(op.rule, gain), Scale.ordinary(scale.unit.dtype)
-        case ops.Sum():
-            branches = [rescaled(branch, scale, spatial, ntk) for branch in op.branches]
-            total = of_sum([own for _, own in branches])
-            return ops.Sum(tuple(_joining(*branch, total) for branch in branches)), total
-        case ops.Loop():
-            scale, body = lax.scan(
-                lambda scale, body: vary_like(rescaled(body, scale, spatial, ntk)[::-1], scale),
-                vary_like(scale, (scale, op.body)),
-                op.body,
-                op.count,
-            )
-            return ops.Loop(body, op.count), scale
-        case ops.AvgPool() | ops.GlobalAvgPool() | ops.Flatten():
-            return op, scale
-    raise NotImplementedError(f"{type(op).__name__} has no rule for its units.")
+    def changed(leaf: Array, place: np.ndarray) -> Array:
+        if not table.changes[place, 1:].any():
+            return leaf  # A constant then stays one, and costs no derivative.
+        return lax.slice(values, (place.min(),), (place.max() + 1,)).reshape(place.shape)
 
-
-def of_sum(parts: Sequence[Scale]) -> Scale:
-    levels = parts[0].levels
-    for part in parts[1:]:
-        levels = jnp.logaddexp2(levels, part.levels)
-    return Scale.suiting(levels)
-
-
-def conversion(scale: Scale, unit: Any) -> ops.Affine:
-    """The operation that puts kernels of this scale in another unit."""
-    zero = jnp.zeros_like(scale.unit)
-    return ops.Affine(_finite_on(scale, times(zero + 1, 2 * (scale.unit - unit))), zero, zero, zero)
+    row, unit, power = table.output
+    result = tree.unflatten(map(changed, leaves, places))
+    return _as_variances(result), Scale(levels[row], power * units[unit])
 
 
 def times(value: Array, exponent: Array) -> Array:
@@ -136,67 +154,72 @@ def times(value: Array, exponent: Array) -> Array:
     return value * _power(half) * _power(exponent - half)
 
 
-def _joining(branch: Program, own: Scale, total: Scale) -> Program:
-    """`branch` with its output in the unit of the sum."""
-    last = conversion(own, total.unit)
-    if branch and isinstance(branch[-1], ops.Affine):
-        return (*branch[:-1], jax.tree.map(lambda c: c * last.w_var, branch[-1]))
-    return (*branch, last)
+def _as_variances(program: Program) -> Program:
+    """`program`, whose `Weights` have been squared in place."""
+
+    def convert(op: ops.Op) -> ops.Op:
+        return ops.Affine(**vars(op)) if isinstance(op, ops.Weights) else op
+
+    return jax.tree.map(convert, program, is_leaf=lambda op: isinstance(op, ops.Weights))
 
 
-def _affine(op: ops.Affine, scale: Scale, spatial: Shape, ntk: bool) -> tuple[ops.Op, Scale]:
-    roots = isinstance(op, ops.Weights)
-    given = jnp.stack([_like(scale, c) for c in (op.w_var, op.b_var, op.ntk_gain, op.ntk_bias)])
-    weight, bias, gain, ntk_bias = _level(given) / (1 if roots else 2)
-    loss = _padding_loss(op.window, spatial)
-    levels = scale.levels + np.array([loss, 0, loss], given.dtype)
-    added = jnp.logaddexp2(levels[0] + gain, ntk_bias) if ntk else _like(scale, -np.inf)
-    after = Scale.suiting(jnp.logaddexp2(levels + weight, jnp.stack([bias, bias, added])))
+def _levels(steps: Step, logs: Array, given: Array) -> Array:
+    """A row for each of the table's, from the levels of the coefficients and of the input."""
+    dtype, count = logs.dtype, np.size(steps.source)
+    places = steps.slope1, steps.slope2, steps.inner, steps.bias, steps.ntk_gain, steps.ntk_bias
+    slope1, slope2, inner, bias, ntk_gain, ntk_bias = jnp.unstack(_at(logs, np.stack(places)))
+    shift, loss = np.asarray(steps.shift, dtype), np.asarray(steps.loss, dtype) / LEVEL
+    outer = _total([slope1, slope2]) + shift
+    most = jnp.where(np.equal(steps.saturates, 1), outer, np.inf)
+    power = np.asarray(steps.power, dtype)
+    terms = stored(jnp.stack([outer + inner, most, bias, ntk_gain, ntk_bias, power, loss], 1))
 
-    shifts = scale.unit * np.array([1, 0, 1, 0], given.dtype) - after.unit
-    found = times(given, shifts) ** 2 if roots else times(given, 2 * shifts)
-    found = stored(_finite_on(scale, found))
-    return ops.Affine(found[0], found[1], found[2], found[3], op.window), after
+    def advance(index: Array | int, levels: Array) -> Array:
+        def row(array: AnyArray, at: Array | int) -> Array:
+            return lax.dynamic_index_in_dim(array, at, keepdims=False)
+
+        gain, most, bias, ntk_gain, ntk_bias, power, loss = jnp.unstack(row(terms, index))
+        source, addend = (row(levels, r[index] if count == 1 else row(r, index)) for r in rows)
+        source = power * source + jnp.where(_IS_LARGE, loss, 0)
+        large = source[0]
+        passed = source + jnp.fmin(gain, most - jnp.where(_IS_LARGE, large, source))
+        added = jnp.where(_IS_NTK, ntk_bias, bias), jnp.where(_IS_NTK, large + ntk_gain, -np.inf)
+        total = _total([passed, addend, *added])
+        return lax.dynamic_update_index_in_dim(levels, total, FIRST_STEP + index, 0)
+
+    rows = np.asarray(steps.source), np.asarray(steps.addend)
+    start = np.zeros((FIRST_STEP + count, 3), dtype)
+    start[unit_table.BLANK] = -np.inf
+    levels = jnp.where(np.arange(len(start))[:, None] == INPUT, given[None], start)
+    if count == 1:
+        return stored(advance(0, levels))
+    return lax.fori_loop(0, count, advance, vary_like(levels, (levels, terms)))
 
 
-def _erf(op: ops.Erf, scale: Scale) -> tuple[ops.Op, Scale]:
-    a, b, c = (_like(scale, value) for value in (op.a, op.b, op.c))
-    gain = _level(a) + jnp.minimum(_level(b), -scale.levels[np.array([0, 1, 0])])
-    offset = _level(c) + np.array([0, 0, -np.inf], c.dtype)
-    after = Scale.suiting(jnp.logaddexp2(scale.levels + gain, offset))
-    # Where erf is linear to far below rounding, b can grow and a shrink by any one factor.
-    linear = -4 * jnp.finfo(a.dtype).nmant
-    boost = jnp.floor((linear - _level(b) - scale.levels[0]) / 2)
-    boost = jnp.where(jnp.isfinite(boost), jnp.maximum(boost, 0), 0)
-    shifts = -boost - after.unit, boost + scale.unit, -after.unit
-    return ops.Erf(*map(times, (a, b, c), shifts)), after
+def _suiting(levels: Array) -> Array:
+    """The unit for each row of levels."""
+    top = jnp.finfo(levels.dtype).maxexp
+    large, small, ntk = jnp.unstack(levels, axis=-1)
+    least, most = large - _ORDINARY * top, small + _ORDINARY * top
+    shift = jnp.where(least > most, (least + most) / 2, jnp.clip(0, least, most))
+    shift = jnp.where(jnp.isfinite(shift), shift, 0)  # A blank input.
+    return jnp.round(jnp.fmax(shift, jnp.maximum(large, ntk) - _LARGEST * top) / 2)
 
 
-def _padding_loss(window: ops.Window | None, spatial: Shape) -> float:
-    """log2 of the least share of the variance that zero padding keeps, layer after layer."""
-    if window is None or window.padding != "SAME":
-        return 0.0
-    share = 1.0
-    for i, length in enumerate(spatial):
-        before, after = window.margins(i, length)
-        # A lopsided window moves the variance off the edge; a centred one only spreads it.
-        offsets = range(-before, after + 1) if before == after else [0]
-        share *= sum(max(length - abs(offset), 0) for offset in offsets) / length / window.shape[i]
-    return math.log2(share)
+def _total(levels: Sequence[Array]) -> Array:
+    """The level of a sum."""
+    top = functools.reduce(lax.max, levels)
+    top = jnp.where(jnp.isfinite(top), top, 0)
+    return top + jnp.log2(functools.reduce(lax.add, (lax.exp2(x - top) for x in levels)))
+
+
+def _at(vector: Array, places: np.ndarray | int) -> Array:
+    return jnp.take(vector, places, mode="clip")
 
 
 def _level(root: Array) -> Array:
     """log2 of the square."""
-    return 2 * jnp.log2(jnp.abs(lax.stop_gradient(root)))
-
-
-def _like(scale: Scale, value: Any) -> Array:
-    return jnp.asarray(value, scale.unit.dtype)
-
-
-def _finite_on(scale: Scale, factor: Array) -> Array:
-    """Times a blank kernel any factor gives 0, but one that has overflowed would give NaN."""
-    return jnp.where(jnp.isinf(factor) & jnp.isinf(scale.levels[1]), 0, factor)
+    return lax.log(lax.abs(lax.stop_gradient(root))) * (2 / math.log(2))
 
 
 def _power(exponent: Array) -> Array:

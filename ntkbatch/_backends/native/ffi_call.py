@@ -70,13 +70,17 @@ def _through_ffi(*operands: Array, schedule: Schedule, request: Request) -> list
     if 0 in shape:
         return [jnp.zeros(shape, dtype)] * sum(wanted)
     integers = np.concatenate([np.array(request, np.int32), schedule.integers])
+    units = schedule.unit_table(request.wants_ntk)
+    sizes = *coefficients.shape, x1.shape[0], *x2.shape
     scratch_bytes = library.require().functions.ntkbatch_scratch_bytes(
-        integers.ctypes.data, dtype.itemsize == 8, shape[0], x1.shape[0], x2.shape[0]
+        integers.ctypes.data, units.ctypes.data, dtype.itemsize == 8, *sizes
     )
     # The scratch is a result, so that XLA allocates it and counts it in `memory_analysis`.
     results = [jax.ShapeDtypeStruct(shape if wants else (0,), dtype) for wants in wanted]
     results.append(jax.ShapeDtypeStruct((scratch_bytes,), np.uint8))
-    *matrices, _ = compat.ffi.ffi_call(library.TARGET, results)(integers, coefficients, x1, x2)
+    *matrices, _ = compat.ffi.ffi_call(library.TARGET, results)(
+        integers, coefficients, x1, x2, units
+    )
     return [matrix for matrix, wants in zip(matrices, wanted, strict=True) if wants]
 
 
@@ -98,7 +102,9 @@ def _batched(
         return call(schedule, request, *(changed.get(i, x) for i, x in enumerate(operands)))
 
     index, stack = next(iter(mapped.items()))
-    if len(mapped) > 1 or (index and request.job not in (RECTANGLE, VARIANCES)):
+    # Sets of examples that are joined would share one unit.
+    joins = request.job in (RECTANGLE, VARIANCES) and schedule.places is None
+    if len(mapped) > 1 or (index and not joins):
         results, axis = jax.lax.map(run, mapped), 0
     else:
         axis = 2 if index and request.job == VARIANCES else index

@@ -14,7 +14,7 @@ import numpy as np
 from ntkbatch._core import compat
 
 TARGET = "ntkbatch_kernels"
-_INTERFACE = 2
+_INTERFACE = 3
 _REINSTALL = "install ntkbatch again (`pip install --force-reinstall --no-deps --no-cache-dir ...`)"
 
 
@@ -80,8 +80,8 @@ def load() -> Library | str:
 
     functions.ntkbatch_instruction_set.restype = ctypes.c_char_p
     functions.ntkbatch_scratch_bytes.restype = ctypes.c_int64
-    sizes = [ctypes.c_int64] * 3
-    functions.ntkbatch_scratch_bytes.argtypes = [ctypes.c_void_p, ctypes.c_int, *sizes]
+    sizes = [ctypes.c_int64] * 5
+    functions.ntkbatch_scratch_bytes.argtypes = [*[ctypes.c_void_p] * 2, ctypes.c_int, *sizes]
     names: list[str] = []
     while name := functions.ntkbatch_instruction_set(len(names)):
         names.append(name.decode())

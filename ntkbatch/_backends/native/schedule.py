@@ -11,7 +11,7 @@ import numpy as np
 from ntkbatch._backends.native import library, steps
 from ntkbatch._backends.native.steps import Reader, Stage, UnsupportedError
 from ntkbatch._core.types import AnyArray, Shape, TreeDef
-from ntkbatch._program import ops
+from ntkbatch._program import ops, unit_table, units
 
 RECTANGLE, TRIANGLE, VARIANCES = range(3)
 _LARGEST = 2**31 - 1
@@ -31,6 +31,9 @@ class Schedule:
     products: int
     """How many products of inputs one pair needs."""
     dense: bool
+    spatial: Shape
+    places: ops.Program | None
+    """If the program needs units, the same with each coefficient's place for its value."""
 
     def __repr__(self) -> str:
         return f"Schedule({self.cells} cells)"
@@ -39,10 +42,18 @@ class Schedule:
         """The program's numbers as one set, (1, size)."""
         values = jax.tree.leaves(program)
         numpy = jnp if any(isinstance(value, jax.Array) for value in values) else np
-        parts = [np.array(steps.CONSTANTS, dtype)]
+        parts = [np.array(unit_table.CONSTANTS, dtype)]
         for index, shape in self.leaves:
             parts.append(numpy.broadcast_to(numpy.asarray(values[index], dtype), shape).reshape(-1))
         return numpy.concatenate(parts)[None]
+
+    def unit_table(self, ntk: bool) -> np.ndarray:
+        """The integers that `src/units.h` describes."""
+        if self.places is None:
+            return np.zeros(1, np.int32)
+        count = len(unit_table.CONSTANTS) + sum(math.prod(shape) for _, shape in self.leaves)
+        rows, changes, _ = unit_table.table(self.places, count, self.spatial, ntk, True)
+        return np.concatenate([[len(rows)], rows.ravel(), changes.ravel()], dtype=np.int32)
 
 
 def find(program: ops.Program, example_shape: Shape) -> Schedule:
@@ -91,7 +102,13 @@ def _schedule(structure: TreeDef, example_shape: Shape) -> Schedule:
     header = [not spatial, channels, len(stages), count, reader.buffers, table, work]
     leaves = tuple((leaf, shape) for leaf, (_, shape) in reader.leaves.items())
     integers = np.array(header + stage_rows + step_rows, np.int32)
-    return Schedule(integers, leaves, cells, products, dense=not spatial)
+    places = None
+    if units.are_needed(program):
+        places = structure.unflatten(
+            first + np.arange(math.prod(shape)).reshape(shape)
+            for _, (first, shape) in sorted(reader.leaves.items())
+        )
+    return Schedule(integers, leaves, cells, products, not spatial, example_shape[:-1], places)
 
 
 def _flattens_first(program: ops.Program) -> bool:

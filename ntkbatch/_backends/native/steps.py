@@ -11,10 +11,9 @@ import jax
 from ntkbatch._backends.native import library
 from ntkbatch._core.types import Shape
 from ntkbatch._program import ops
+from ntkbatch._program.unit_table import CONSTANTS
 
 POOL, MEAN_OF_ALL, MEAN_OF_DIAGONAL = range(3)
-# A set of coefficients starts with these constants, so that each is its own place.
-CONSTANTS = (0, 1)
 _IDENTITY = (1, 0, 0, 0)
 _MOST_BUFFERS = 64
 _MOST_PARAMETERS = 4

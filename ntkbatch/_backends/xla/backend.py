@@ -1,19 +1,18 @@
 """Plain JAX as a `Backend`: one rolled loop over blocks of pairs."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from ntkbatch._backends.protocol import Speed, Workload
 from ntkbatch._backends.xla import blocks, input_kernel
-from ntkbatch._backends.xla.block_state import State
-from ntkbatch._backends.xla.interpreter import run
+from ntkbatch._backends.xla.block_state import BlockState
+from ntkbatch._backends.xla.interpreter import Pooled, run
 from ntkbatch._core import symbolic
 from ntkbatch._core.hints import vary_like
 from ntkbatch._core.types import Shape
-from ntkbatch._program import structure
+from ntkbatch._program import structure, units
 from ntkbatch._program.ops import Program
 
 # Entries of one array over a block of pairs. A CPU keeps a few such arrays in its cache; an
@@ -23,6 +22,9 @@ _ACCELERATOR_ENTRIES = 2**24
 # One operation on one float32 entry of the NNGP, on one CPU core, roughly.
 _ENTRY_SECONDS = 1e-9
 _MULTIPLY_SECONDS = 1.5e-11
+
+
+_Side = tuple[input_kernel.Examples, Pooled]
 
 
 class XlaBackend:
@@ -41,9 +43,11 @@ class XlaBackend:
     def kernels(
         self, program: Program, x1: jax.Array, x2: jax.Array | None, *, ntk: bool, platform: str
     ) -> tuple[jax.Array, jax.Array | None]:
+        program, x1, x2 = units.plain(program, x1, x2, ntk)
         return _kernels(structure.fold(program, x1.shape[1:-1], x1.dtype), x1, x2, ntk, platform)
 
     def variances(self, program: Program, x: jax.Array, *, platform: str) -> jax.Array:
+        program, x, _ = units.plain(program, x, None, False)
         return _variances(structure.fold(program, x.shape[1:-1], x.dtype), x, platform)
 
 
@@ -68,7 +72,7 @@ def _kernels(
         None if x2 is None else (input_kernel.examples(x2), jax.tree.map(lambda q: q[n1:], pooled))
     )
 
-    def block(first: Any, second: Any) -> Any:
+    def block(first: _Side, second: _Side) -> tuple[jax.Array, jax.Array | None]:
         pooled = jax.tree.map(_side_by_side, first[1], second[1])
         state, _ = run(
             program,
@@ -91,17 +95,17 @@ def _kernels(
 
 def _variances(program: Program, x: jax.Array, platform: str) -> jax.Array:
     examples = input_kernel.examples(x)
-    found = blocks.over_examples(
+    variances = blocks.over_examples(
         lambda one: _alone(program, one, x.shape[1:-1], platform)[0].nngp[0, 0, 0],
         examples,
         _pairs_per_block(program, x, platform),
     )
-    return jnp.where(_finite(examples), found, jnp.nan)
+    return jnp.where(_finite(examples), variances, jnp.nan)
 
 
 def _alone(
     program: Program, example: input_kernel.Examples, spatial: Shape, platform: str
-) -> tuple[State, Any]:
+) -> tuple[BlockState, Pooled]:
     one = jax.tree.map(lambda array: array[None], example)
     state = input_kernel.initial(program, one, None, spatial, ntk=False, platform=platform)
     return run(program, state, None)

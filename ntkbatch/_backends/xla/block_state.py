@@ -1,7 +1,6 @@
 """The kernel of a block of pairs, between two operations."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 from jax import lax
@@ -11,7 +10,7 @@ from ntkbatch._core.types import Shape
 from ntkbatch._program import angles
 
 
-class State(Node):
+class BlockState(Node):
     """Arrays over pairs are (n1, n2, P, P) for P positions if "full", and else (n1, n2, P)."""
 
     _children = ("nngp", "ntk", "gap", "q", "same")
@@ -29,11 +28,11 @@ class State(Node):
     spatial: Shape
     on_cpu: bool
 
-    def __init__(self, **fields: Any) -> None:
+    def __init__(self, **fields: object) -> None:
         self._set(**fields)
 
-    def replace(self, **fields: Any) -> "State":
-        return State(**{**self.__dict__, **fields})
+    def replace(self, **fields: object) -> "BlockState":
+        return BlockState(**{**self.__dict__, **fields})
 
     @property
     def axes(self) -> int:
@@ -44,17 +43,17 @@ class State(Node):
         """An array shaped like `q`, as values of the first and of the second of each pair."""
         return spread(values, self.nngp.shape)
 
-    def moved(self, move: Callable[[jax.Array, int], jax.Array], spatial: Shape) -> "State":
+    def moved(self, move: Callable[[jax.Array, int], jax.Array], spatial: Shape) -> "BlockState":
         """Applies `move(array, its number of axes of positions)` to every array."""
         nngp, ntk, gap = jax.tree.map(lambda a: move(a, self.axes), (self.nngp, self.ntk, self.gap))
         return self.replace(nngp=nngp, ntk=ntk, gap=gap, q=move(self.q, 1), spatial=spatial)
 
-    def with_fresh_gap(self) -> "State":
+    def with_fresh_gap(self) -> "BlockState":
         """This state with the gap read off the NNGP, after a step that has no rule for it."""
         r1, r2 = self.spread(angles.inverse_root(self.q))
         return self.replace(gap=angles.gap_from_cosine(self.nngp * r1 * r2))
 
-    def at_equal_positions(self) -> "State":
+    def at_equal_positions(self) -> "BlockState":
         """This state without the covariances of different positions."""
         return self.moved(lambda a, axes: diagonal(a) if axes == 2 else a, self.spatial)
 

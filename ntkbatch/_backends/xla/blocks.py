@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,9 @@ from jax import lax
 
 from ntkbatch._core import symbolic
 from ntkbatch._core.division import ceil_div, even_piece
+
+T = TypeVar("T")
+U = TypeVar("U")
 
 
 def block_shape(n1: int, n2: int, pairs: int, longest: int) -> tuple[int, int]:
@@ -21,19 +24,19 @@ def block_shape(n1: int, n2: int, pairs: int, longest: int) -> tuple[int, int]:
 
 
 def over_pairs(
-    function: Callable[[Any, Any], Any],
-    first: Any,
-    second: Any | None,
-    blank: Any,
+    function: Callable[[T, T], U],
+    first: T,
+    second: T | None,
+    blank: U,
     shape: tuple[int, int],
-) -> Any:
+) -> U:
     """`function(first, second)`, a tree of (n1, n2) arrays like `blank`, one block at a time.
 
     If `second` is None it is `first`: blocks are then square, and those below the diagonal are
     mirror images. The last block along each side overlaps the one before it.
     """
     symmetric = second is None
-    second = first if symmetric else second
+    second = first if second is None else second
     (n1, n2), (height, width) = map(_count, (first, second)), shape
     if symmetric:
         height = width = min(shape)
@@ -44,7 +47,7 @@ def over_pairs(
     steps = rows * (rows + 1) // 2 if symmetric else rows * columns
     across, strides = symbolic.value(columns), (height, width)
     height, width = symbolic.least(n1, height), symbolic.least(n2, width)
-    numpy: Any = jnp if symbolic.any_in([rows, columns]) else np
+    numpy = jnp if symbolic.any_in([rows, columns]) else np
     ends = numpy.cumsum(across - numpy.arange(rows, dtype=np.int32), dtype=np.int32)
 
     def corner(step: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -55,10 +58,10 @@ def over_pairs(
             jnp.minimum(column * strides[1], symbolic.value(n2 - width)),
         )
 
-    def block(top: jax.Array, left: jax.Array) -> Any:
+    def block(top: jax.Array, left: jax.Array) -> U:
         return function(_rows(first, top, height), _rows(second, left, width))
 
-    def fill(whole: Any, step: jax.Array) -> tuple[Any, None]:
+    def fill(whole: U, step: jax.Array) -> tuple[U, None]:
         top, left = corner(step)
 
         def place(matrix: jax.Array, part: jax.Array) -> jax.Array:
@@ -72,7 +75,7 @@ def over_pairs(
     return lax.scan(fill, blank, lax.iota(np.int32, steps))[0]
 
 
-def over_examples(function: Callable[[Any], Any], examples: Any, most: int) -> Any:
+def over_examples(function: Callable[[T], U], examples: T, most: int) -> U:
     """`vmap(function)(examples)`, computed for at most `most` examples at a time."""
     n = _count(examples)
     size = even_piece(symbolic.most(n), most)
@@ -87,11 +90,11 @@ def over_examples(function: Callable[[Any], Any], examples: Any, most: int) -> A
     return jax.tree.map(lambda array: array.reshape(count * size, *array.shape[2:])[kept], results)
 
 
-def _count(examples: Any) -> int:
+def _count(examples: object) -> int:
     return jax.tree.leaves(examples)[0].shape[0]
 
 
-def _rows(examples: Any, start: jax.Array, size: int) -> Any:
+def _rows(examples: T, start: jax.Array, size: int) -> T:
     return jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, start, size), examples)
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ntkbatch._backends.xla.block_state import State, spread
+from ntkbatch._backends.xla.block_state import BlockState, spread
 from ntkbatch._backends.xla.taps import total
 from ntkbatch._core.sameness import as_words, mix
 from ntkbatch._core.types import Shape
@@ -53,7 +53,7 @@ def initial(
     spatial: Shape,
     ntk: bool,
     platform: str,
-) -> State:
+) -> BlockState:
     """The input kernel, K = x1 . x2 / channels and T = 0. `second` is None for a lone example."""
     both = first if second is None else jax.tree.map(lambda *a: jnp.concatenate(a), first, second)
     x1, x2 = first.x, (second or first).x
@@ -76,7 +76,7 @@ def initial(
     if structure.activates_after_pool(program):
         wholes = _hash(both.fingerprint[:, None])
         same = lax.eq(*spread(wholes, (*shape[:2], 1)))[..., 0]
-    return State(
+    return BlockState(
         nngp=nngp,
         ntk=jnp.zeros_like(nngp) if ntk else None,
         gap=gap,

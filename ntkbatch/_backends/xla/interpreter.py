@@ -1,40 +1,46 @@
 """Runs a program on one block of pairs."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jax import lax
 
 from ntkbatch._backends.xla import rules
-from ntkbatch._backends.xla.block_state import State
+from ntkbatch._backends.xla.block_state import BlockState
 from ntkbatch._backends.xla.pointwise import pointwise
 from ntkbatch._core.hints import vary_like
 from ntkbatch._program import ops, structure
 from ntkbatch._program.ops import Program
 
+Pooled = Sequence[Any] | None
+"""What each operation of a program knows of lone examples. It is None for all but pools."""
 
-def run(program: Program, state: State, pooled: Any, stay_full: bool = False) -> tuple[State, Any]:
+
+def run(
+    program: Program, state: BlockState, pooled: Pooled, stay_full: bool = False
+) -> tuple[BlockState, Pooled]:
     """Applies `program`, and returns what each pool knows of lone examples, in a tree like it.
 
-    `pooled` is such a tree for the examples of `state`. It is None when it is being found, from the
-    state of one example with itself, or when no activation follows a pool.
+    `pooled` is such a tree for the examples of `state`. It is None when it is being learnt, from
+    the state of one example with itself, or when no activation follows a pool.
     """
-    found = []
+    learnt = []
     last = len(program) if stay_full else structure.last_pool(program)
     for index, op in enumerate(program):
         given = _part(pooled, index)
         state, own = _apply(op, state, given)
-        found.append(own)
+        learnt.append(own)
         if index == last:
             state = state.at_equal_positions()
-    return state, tuple(found)
+    return state, tuple(learnt)
 
 
-def _part(pooled: Any, index: int) -> Any:
+def _part(pooled: Pooled, index: int) -> Pooled:
     return None if pooled is None else pooled[index]
 
 
-def _apply(op: ops.Op, state: State, pooled: Any) -> tuple[State, Any]:
+def _apply(op: ops.Op, state: BlockState, pooled: Pooled) -> tuple[BlockState, Pooled]:
     match op:
         case ops.Affine():
             return rules.affine(op, state), None
@@ -53,8 +59,8 @@ def _apply(op: ops.Op, state: State, pooled: Any) -> tuple[State, Any]:
                 run(branch, state, _part(pooled, index), stay_full=True)
                 for index, branch in enumerate(op.branches)
             ]
-            states, found = zip(*results, strict=True)
-            return rules.add(states), found
+            states, learnt = zip(*results, strict=True)
+            return rules.add(states), learnt
         case ops.Loop():
             step = jax.checkpoint(
                 lambda state, each: run(each[0], state, each[1], stay_full=True), prevent_cse=False

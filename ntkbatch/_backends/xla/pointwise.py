@@ -2,13 +2,13 @@
 
 import jax.numpy as jnp
 
-from ntkbatch._backends.xla.block_state import State
+from ntkbatch._backends.xla.block_state import BlockState
 from ntkbatch._core.sameness import pin
 from ntkbatch._program import angles, ops
 from ntkbatch._program.pair import Pair
 
 
-def pointwise(op: ops.Pointwise, state: State) -> State:
+def pointwise(op: ops.Pointwise, state: BlockState) -> BlockState:
     q, cov = state.q * op.gain, state.nngp * op.gain
     own, _ = op.rule._expectations(Pair.of(q, q, q, jnp.zeros_like(q)))
 

@@ -1,4 +1,4 @@
-"""What each operation does to a `State`.
+"""What each operation does to a `BlockState`.
 
 The gap of a sum of independent parts (taps, a bias, branches) needs no subtraction of nearly equal
 numbers. With e the square root of a part's share of the variance, it is the sum over parts of
@@ -16,14 +16,14 @@ import numpy as np
 from jax import lax
 
 from ntkbatch._backends.xla import taps
-from ntkbatch._backends.xla.block_state import State, diagonal
+from ntkbatch._backends.xla.block_state import BlockState, diagonal
 from ntkbatch._backends.xla.taps import Taps, total
 from ntkbatch._core.hints import stored
 from ntkbatch._core.sameness import pin
 from ntkbatch._program import angles, ops
 
 
-def affine(op: ops.Affine, state: State) -> State:
+def affine(op: ops.Affine, state: BlockState) -> BlockState:
     ones = (1,) * len(state.spatial)
     window = op.window or ops.Window(ones, ones, "VALID")
     moves = taps.slides(window, state.spatial)
@@ -50,7 +50,7 @@ def affine(op: ops.Affine, state: State) -> State:
     return state.moved(functools.partial(taps.stops, moves, state.spatial), spatial)
 
 
-def _window_sum(state: State, window: list[Taps], weight: Any, bias: Any) -> State:
+def _window_sum(state: BlockState, window: list[Taps], weight: Any, bias: Any) -> BlockState:
     """K' = weight sum(K) + bias and T' = sum(T), at every anchor."""
     margin = taps.margins(window)
     zero = 0 * lax.stop_gradient(state.q[: state.nngp.shape[0], 0]) if state.on_cpu else None
@@ -74,20 +74,20 @@ def _window_sum(state: State, window: list[Taps], weight: Any, bias: Any) -> Sta
     return state.replace(nngp=nngp, ntk=ntk, gap=gap, q=q)
 
 
-def add(states: Sequence[State]) -> State:
+def add(states: Sequence[BlockState]) -> BlockState:
     """The state of a sum of independent branches."""
     result = jax.tree.map(lambda *arrays: total(arrays), *(s.replace(same=None) for s in states))
     r = angles.inverse_root(result.q)
     return result.replace(gap=total(_share_of_gap(s, r) for s in states), same=states[0].same)
 
 
-def _share_of_gap(part: State, r: jax.Array) -> jax.Array:
+def _share_of_gap(part: BlockState, r: jax.Array) -> jax.Array:
     """What `part` adds to the gap of a whole whose variances are 1 / r^2."""
     e1, e2 = part.spread(lax.stop_gradient(angles.root(part.q)) * r)
     return e1 * e2 * part.gap + 0.5 * lax.square(e1 - e2)
 
 
-def ab_relu(op: ops.ABRelu, state: State) -> State:
+def ab_relu(op: ops.ABRelu, state: BlockState) -> BlockState:
     """Cho and Saul (2009), "Kernel methods for deep learning", for two slopes."""
     a, b = jnp.asarray(op.a), jnp.asarray(op.b)
     mean, bend = (a * a + b * b) / 2, (a - b) ** 2 / (2 * np.pi)
@@ -104,7 +104,7 @@ def ab_relu(op: ops.ABRelu, state: State) -> State:
     )
 
 
-def erf(op: ops.Erf, state: State) -> State:
+def erf(op: ops.Erf, state: BlockState) -> BlockState:
     """Williams (1997), "Computing with infinite networks": K' = a^2 (2 / pi) arcsin(z) + c^2.
 
     Here z = g K / sqrt((1 + g q1)(1 + g q2)) and g = 2 b^2.
@@ -126,14 +126,16 @@ def erf(op: ops.Erf, state: State) -> State:
     return state.replace(nngp=nngp, ntk=ntk, q=q).with_fresh_gap()
 
 
-def flatten(state: State) -> State:
+def flatten(state: BlockState) -> BlockState:
     state = state.at_equal_positions()
     mean = functools.partial(_mean, state.spatial)
     state = state.replace(gap=_share_of_gap(state, angles.inverse_root(mean(state.q, 1))))
     return state.moved(mean, ())
 
 
-def pool(op: ops.AvgPool | ops.GlobalAvgPool, state: State, own: Any) -> tuple[State, Any]:
+def pool(
+    op: ops.AvgPool | ops.GlobalAvgPool, state: BlockState, own: Any
+) -> tuple[BlockState, Any]:
     """Pools a full state, and returns `own` too.
 
     That is, for each example with itself at equal positions, the pooled NNGP and the pooled

@@ -9,7 +9,7 @@ import itertools
 import math
 import operator
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -78,14 +78,14 @@ def passes(moves: list[Slide], spatial: Shape, padded: bool) -> list[list[Taps]]
 
 def _taps(offsets: list[range], spatial: Shape, padded: bool) -> list[Taps]:
     steps = [math.prod(spatial[axis + 1 :]) for axis in range(len(spatial))]
-    found = []
+    columns = []
     for rest in itertools.product(*offsets[1:]):
         places = list(zip(steps[1:], spatial[1:], rest, strict=True))
         shift = sum(step * offset for step, _, offset in places)
         rows = offsets[0] if offsets else range(1)
         shifts = [shift + row * math.prod(spatial[1:]) for row in rows]
-        found.append(Taps(shifts, [place for place in places if padded and place[2]]))
-    return found
+        columns.append(Taps(shifts, [place for place in places if padded and place[2]]))
+    return columns
 
 
 def margins(window: list[Taps]) -> tuple[int, int]:
@@ -94,7 +94,9 @@ def margins(window: list[Taps]) -> tuple[int, int]:
     return max(-min(shifts), 0), max(max(shifts), 0)
 
 
-def pad(array: jax.Array, margin: tuple[int, int], axes: int, zero: Any = None) -> jax.Array:
+def pad(
+    array: jax.Array, margin: tuple[int, int], axes: int, zero: jax.Array | None = None
+) -> jax.Array:
     """Zeros around each of the last `axes` axes.
 
     `zero` may be zeros shaped (len(array),) that XLA cannot tell are constant. With them it pads
@@ -116,7 +118,9 @@ def shifted(padded: jax.Array, margin: tuple[int, int], axes: int, shift: int) -
     return lax.slice(padded, [0] * lead + [start] * axes, [*padded.shape[:lead], *[stop] * axes])
 
 
-def window_sum(array: jax.Array, window: list[Taps], axes: int, zero: Any = None) -> jax.Array:
+def window_sum(
+    array: jax.Array, window: list[Taps], axes: int, zero: jax.Array | None = None
+) -> jax.Array:
     """The sum over taps, which move along the last `axes` axes together."""
     margin = margins(window)
     array = stored(array) if any(margin) else array
@@ -193,6 +197,6 @@ def pool(op: AvgPool, spatial: Shape, array: jax.Array, axes: int) -> jax.Array:
     return array
 
 
-def total(terms: Iterable[Any]) -> jax.Array:
+def total(terms: Iterable[jax.Array]) -> jax.Array:
     """The sum of one or more arrays of one shape."""
     return functools.reduce(lax.add, terms)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,17 +11,17 @@ from jax import Array, lax
 from ntkbatch._core import arguments
 from ntkbatch._core.sameness import pin
 from ntkbatch._layers.activations.activation import Pointwise
-from ntkbatch._network.state import KernelState
+from ntkbatch._network.state import Changes, KernelState
 from ntkbatch._network.static_function import StaticFunction
 from ntkbatch._program import angles, ops
 from ntkbatch._program.pair import Pair
 
-Function = Callable[..., Any]
+Function = Callable[..., Array]
 
 
 class UserDefined(Pointwise):
     _opaque = True
-    fn: Any
+    fn: Function | None
 
     def _set_functions(self, **functions: Function | None) -> None:
         for name, function in functions.items():
@@ -30,7 +29,7 @@ class UserDefined(Pointwise):
                 raise TypeError(f"`{name}` must be a function, but is {function!r}.")
             self._set(**{name: None if function is None else StaticFunction(function)})
 
-    def _forward(self, params: Any, x: Array) -> Array:
+    def _function(self, x: Array) -> Array:
         if self.fn is None:
             raise NotImplementedError("This Elementwise has no `apply_fn`. Give it `fn`.")
         return _each(self.fn, x)
@@ -44,10 +43,18 @@ class Elementwise(UserDefined):
         nngp_fn: Maps (K, q1, q2) to E[f(u) f(v)]. Only `kernel_fn` needs it.
         d_nngp_fn: Maps (K, q1, q2) to E[f'(u) f'(v)]. By default it is the derivative of `nngp_fn`
             in K, which is the same by Price's theorem.
+
+    Returns:
+        An activation layer, with no params.
+
+    Example:
+        >>> square = stax.Elementwise(lambda x: x**2, lambda k, q1, q2: q1 * q2 + 2 * k**2)
+        >>> print(stax.serial(stax.Dense(1), square).kernel_fn(np.ones((1, 1)), None, "nngp"))
+        [[3.]]
     """
 
-    nngp_fn: Any
-    d_nngp_fn: Any
+    nngp_fn: Function | None
+    d_nngp_fn: Function | None
 
     def __init__(
         self,
@@ -61,7 +68,7 @@ class Elementwise(UserDefined):
             )
         self._set_functions(fn=fn, nngp_fn=nngp_fn, d_nngp_fn=d_nngp_fn)
 
-    def _describe(self, k: KernelState, who: str) -> dict[str, Any]:
+    def _describe(self, k: KernelState, who: str) -> Changes:
         static = super()._describe(k, who)
         if self.nngp_fn is None:
             raise NotImplementedError(
@@ -70,6 +77,7 @@ class Elementwise(UserDefined):
         return static
 
     def _expectations(self, pair: Pair) -> tuple[Array, Array]:
+        assert self.nngp_fn is not None
         functions = self.nngp_fn, self.d_nngp_fn or _slope(self.nngp_fn)
         # Rounding must not make K^2 exceed q1 q2: formulas take the root of the difference.
         same = angles.coincide(pair.gap, pair.q1, pair.q2)
@@ -88,10 +96,19 @@ class ElementwiseNumerical(UserDefined):
         fn: The activation, from a scalar to a scalar.
         deg: The number of nodes for each of x and y. The work grows as its square.
         df: The derivative of `fn`. By default JAX finds it.
+
+    Returns:
+        An activation layer, with no params.
+
+    Example:
+        >>> net = stax.serial(stax.Dense(1), stax.ElementwiseNumerical(jax.nn.silu, 20))
+        >>> print(f"{net.kernel_fn(np.ones((1, 1)), None, 'nngp').item():.3f}")
+        0.356
     """
 
     deg: int
-    df: Any
+    fn: Function
+    df: Function | None
 
     def __init__(self, fn: Function, deg: int, df: Function | None = None) -> None:
         if fn is None:

@@ -5,13 +5,12 @@ Their kernels follow from E[exp(s u + t v)] = exp((s^2 q1 + 2 s t K + t^2 q2) / 
 """
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
 from ntkbatch._core import arguments
-from ntkbatch._core.arguments import Scalar
+from ntkbatch._core.types import Scalar
 from ntkbatch._layers.activations.activation import Pointwise
 from ntkbatch._program.pair import Pair
 
@@ -44,9 +43,17 @@ class Wave(Pointwise):
 
 
 class Sin(Wave):
-    """a sin(b x + c)."""
+    """a sin(b x + c).
 
-    def _forward(self, params: Any, x: Array) -> Array:
+    Returns:
+        An activation layer, with no params.
+
+    Example:
+        >>> print(f"{stax.Sin().apply_fn((), np.ones(1))[0]:.3f}")
+        0.841
+    """
+
+    def _function(self, x: Array) -> Array:
         return self.a * jnp.sin(self.b * x + self.c)
 
     def _at_zero(self) -> tuple[Array, Array]:
@@ -54,9 +61,17 @@ class Sin(Wave):
 
 
 class Cos(Wave):
-    """a cos(b x + c)."""
+    """a cos(b x + c).
 
-    def _forward(self, params: Any, x: Array) -> Array:
+    Returns:
+        An activation layer, with no params.
+
+    Example:
+        >>> print(f"{stax.Cos().apply_fn((), np.ones(1))[0]:.3f}")
+        0.540
+    """
+
+    def _function(self, x: Array) -> Array:
         return self.a * jnp.cos(self.b * x + self.c)
 
     def _at_zero(self) -> tuple[Array, Array]:
@@ -64,7 +79,15 @@ class Cos(Wave):
 
 
 class Rbf(Pointwise):
-    """sqrt(2) sin(sqrt(2 gamma) x + pi / 4), whose kernel is exp(-gamma (q1 + q2 - 2 K))."""
+    """sqrt(2) sin(sqrt(2 gamma) x + pi / 4), whose kernel is exp(-gamma (q1 + q2 - 2 K)).
+
+    Returns:
+        An activation layer, with no params.
+
+    Example:
+        >>> print(f"{stax.Rbf().apply_fn((), np.ones(1))[0]:.3f}")
+        1.144
+    """
 
     _children = ("gamma",)
     gamma: Scalar
@@ -72,7 +95,7 @@ class Rbf(Pointwise):
     def __init__(self, gamma: Scalar = 1.0) -> None:
         self._set(gamma=arguments.scalar("gamma", gamma))
 
-    def _forward(self, params: Any, x: Array) -> Array:
+    def _function(self, x: Array) -> Array:
         return math.sqrt(2) * jnp.sin(jnp.sqrt(2 * self.gamma) * x + math.pi / 4)
 
     def _expectations(self, pair: Pair) -> tuple[Array, Array]:
@@ -81,7 +104,15 @@ class Rbf(Pointwise):
 
 
 class Exp(Pointwise):
-    """a exp(b x), whose kernel is a^2 exp(b^2 (q1 + q2 + 2 K) / 2)."""
+    """a exp(b x), whose kernel is a^2 exp(b^2 (q1 + q2 + 2 K) / 2).
+
+    Returns:
+        An activation layer, with no params.
+
+    Example:
+        >>> print(f"{stax.Exp().apply_fn((), np.ones(1))[0]:.3f}")
+        2.718
+    """
 
     _children = ("a", "b")
     a: Scalar
@@ -90,7 +121,7 @@ class Exp(Pointwise):
     def __init__(self, a: Scalar = 1, b: Scalar = 1) -> None:
         self._set(a=arguments.scalar("a", a), b=arguments.scalar("b", b))
 
-    def _forward(self, params: Any, x: Array) -> Array:
+    def _function(self, x: Array) -> Array:
         return self.a * jnp.exp(self.b * x)
 
     def _expectations(self, pair: Pair) -> tuple[Array, Array]:
@@ -105,6 +136,13 @@ class Gaussian(Pointwise):
         E[f'(u) f'(v)] = 4 a^2 b^2 K / D^(3/2)
 
     For b > 0 the variance is infinite once q >= 1 / (4 b), and the kernel is then not finite.
+
+    Returns:
+        An activation layer, with no params.
+
+    Example:
+        >>> print(f"{stax.Gaussian().apply_fn((), np.ones(1))[0]:.3f}")
+        0.368
     """
 
     _children = ("a", "b")
@@ -114,7 +152,7 @@ class Gaussian(Pointwise):
     def __init__(self, a: Scalar = 1, b: Scalar = -1) -> None:
         self._set(a=arguments.scalar("a", a), b=arguments.scalar("b", b))
 
-    def _forward(self, params: Any, x: Array) -> Array:
+    def _function(self, x: Array) -> Array:
         return self.a * jnp.exp(self.b * x**2)
 
     def _expectations(self, pair: Pair) -> tuple[Array, Array]:
@@ -129,12 +167,19 @@ class Gabor(Pointwise):
     The factor exp(-u^2 - v^2) leaves a Gaussian of mass w = det(I + 2 Cov)^(-1/2) and covariance
     k = w^2 K, whose variances add up to 1 - h / 2, with h = 2 w^2 (1 + q1 + q2). So
     E[f(u) f(v)] = w exp(h / 4 - 1 / 2) sinh(k), and E[f'(u) f'(v)] is its derivative in K.
+
+    Returns:
+        An activation layer, with no params.
+
+    Example:
+        >>> print(f"{stax.Gabor().apply_fn((), np.ones(1))[0]:.3f}")
+        0.310
     """
 
     def __init__(self) -> None:
         pass
 
-    def _forward(self, params: Any, x: Array) -> Array:
+    def _function(self, x: Array) -> Array:
         return jnp.exp(-(x**2)) * jnp.sin(x)
 
     def _expectations(self, pair: Pair) -> tuple[Array, Array]:

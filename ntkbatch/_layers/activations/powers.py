@@ -4,14 +4,13 @@ import math
 import numbers
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from ntkbatch._core import arguments
-from ntkbatch._core.arguments import Scalar
+from ntkbatch._core.types import Scalar
 from ntkbatch._layers.activations.activation import Pointwise
 from ntkbatch._network.state import KernelState
 from ntkbatch._program import ops
@@ -19,7 +18,17 @@ from ntkbatch._program.pair import Pair
 
 
 class Sign(Pointwise):
-    """sign(x), whose kernel is 1 - 2 t / pi for an angle t. Its slope is 0, and so is its NTK."""
+    """sign(x), whose kernel is 1 - 2 t / pi for an angle t. Its slope is 0, and so is its NTK.
+
+    Returns:
+        An activation layer, with no params.
+
+    Example:
+        >>> print(stax.Sign().apply_fn((), np.array([-2.0, 0.0, 1.0])).round(2))
+        [-1.  0.  1.]
+    """
+
+    _forgets_scale = True
 
     def __init__(self) -> None:
         pass
@@ -28,7 +37,7 @@ class Sign(Pointwise):
     def _power(self) -> int:
         return 0
 
-    def _forward(self, params: Any, x: Array) -> Array:
+    def _function(self, x: Array) -> Array:
         return jnp.sign(x)
 
     def _expectations(self, pair: Pair) -> tuple[Array, Array]:
@@ -56,9 +65,16 @@ class RectifiedMonomial(OfDegree):
 
         E_(n+1) = (2 n + 1) K E_n + n^2 (q1 q2 - K^2) E_(n-1)
         E[f'(u) f'(v)] = n^2 E_(n-1)
+
+    Returns:
+        An activation layer, with no params.
+
+    Example:
+        >>> print(stax.RectifiedMonomial(2).apply_fn((), np.array([-2.0, 0.0, 3.0])).round(2))
+        [0. 0. 9.]
     """
 
-    def _forward(self, params: Any, x: Array) -> Array:
+    def _function(self, x: Array) -> Array:
         return (x >= 0) * x**self.degree
 
     def _expectations(self, pair: Pair) -> tuple[Array, Array]:
@@ -81,6 +97,14 @@ class ExpNormalized(Pointwise):
 
     It is from Shankar et al. (2020), "Neural Kernels Without Tangents" (arXiv:2003.02237).
     `do_clip` changes nothing: the cosine never leaves [-1, 1].
+
+    Returns:
+        An activation layer that has only a `kernel_fn`.
+
+    Example:
+        >>> net = stax.serial(stax.Dense(1), stax.ExpNormalized())
+        >>> print(f"{net.kernel_fn(np.eye(2), None, 'nngp')[0, 1]:.3f}")
+        0.184
     """
 
     _children = ("gamma", "shift")
@@ -96,7 +120,7 @@ class ExpNormalized(Pointwise):
     def _power(self) -> int:
         return 1
 
-    def _forward(self, params: Any, x: Array) -> Array:
+    def _function(self, x: Array) -> Array:
         raise NotImplementedError(
             "ExpNormalized is a kernel that no elementwise function has, so it has no `apply_fn`. "
             "Use its `kernel_fn`, or another activation in the finite network."
@@ -113,6 +137,13 @@ class Polynomial(Pointwise):
     With m_k(q) the mean of the k-th derivative at variance q, Price's theorem gives
 
         E[f(u) f(v)] = sum over k of  m_k(q1) m_k(q2) K^k / k!
+
+    Returns:
+        An activation layer, with no params.
+
+    Example:
+        >>> print(stax.Polynomial([1.0, 0.0, 2.0]).apply_fn((), np.array([-2.0, 0.0, 1.0])).round(2))
+        [9. 1. 3.]
     """
 
     _children = ("coef",)
@@ -125,7 +156,7 @@ class Polynomial(Pointwise):
             )
         self._set(coef=tuple(arguments.scalar(f"coef[{i}]", c) for i, c in enumerate(coef)))
 
-    def _forward(self, params: Any, x: Array) -> Array:
+    def _function(self, x: Array) -> Array:
         return _horner(self.coef, x)
 
     def _expectations(self, pair: Pair) -> tuple[Array, Array]:
@@ -133,9 +164,17 @@ class Polynomial(Pointwise):
 
 
 class Monomial(OfDegree):
-    """x^degree."""
+    """x^degree.
 
-    def _forward(self, params: Any, x: Array) -> Array:
+    Returns:
+        An activation layer, with no params.
+
+    Example:
+        >>> print(stax.Monomial(3).apply_fn((), np.array([-2.0, 0.0, 1.0])).round(2))
+        [-8.  0.  1.]
+    """
+
+    def _function(self, x: Array) -> Array:
         return x**self.degree
 
     def _expectations(self, pair: Pair) -> tuple[Array, Array]:
@@ -146,6 +185,13 @@ class Hermite(OfDegree):
     """The Hermite polynomial He_degree(x) / sqrt(degree!), for inputs of variance 1.
 
     Its kernel is taken to be K^degree, which is the finite network's only at that variance.
+
+    Returns:
+        An activation layer, with no params.
+
+    Example:
+        >>> print(stax.Hermite(1).apply_fn((), np.array([-2.0, 0.0, 1.0])).round(2))
+        [-2.  0.  1.]
     """
 
     def __init__(self, degree: int) -> None:
@@ -157,7 +203,7 @@ class Hermite(OfDegree):
                 stacklevel=3,
             )
 
-    def _forward(self, params: Any, x: Array) -> Array:
+    def _function(self, x: Array) -> Array:
         lower, value = jnp.zeros_like(x), jnp.ones_like(x)
         for n in range(self.degree):
             lower, value = value, (x * value - math.sqrt(n) * lower) / math.sqrt(n + 1)
@@ -185,14 +231,14 @@ def _polynomial_expectations(coef: dict[int, Scalar], pair: Pair) -> tuple[Array
     return _horner(terms, pair.cov), _horner([k * terms[k] for k in orders[1:]], pair.cov)
 
 
-def _horner(coefficients: Sequence[Any], x: Array) -> Array:
+def _horner(coefficients: Sequence[Scalar], x: Array) -> Array:
     total = jnp.zeros_like(x)
     for coefficient in reversed(coefficients):
         total = total * x + coefficient
     return total
 
 
-def _degree(value: Any) -> int:
+def _degree(value: float) -> int:
     if isinstance(value, jax.Array) or not isinstance(value, numbers.Real):
         value = arguments.integer("degree", value)
     if value < 0 or value % 1:

@@ -1,14 +1,20 @@
-"""Gelu and Tanh, whose kernels are built from the arcsine that Erf's is."""
+"""Erf, and the activations whose kernels are built from the arcsine that Erf's is."""
 
 import math
-from typing import Any
+from collections.abc import Iterator
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ntkbatch._core import arguments
+from ntkbatch._core.types import Scalar
 from ntkbatch._layers.activations.activation import Pointwise
+from ntkbatch._network.rule import level
+from ntkbatch._network.state import KernelState, Scaled
+from ntkbatch._program import ops
 from ntkbatch._program.pair import Pair
 
 # (w, b) with tanh(x) = sum of w erf(b x), by bytes per number. The logistic distribution is a scale
@@ -40,6 +46,68 @@ _MIXTURES = {
 }
 
 
+class Erf(Pointwise):
+    """a erf(b x) + c.
+
+    With s = sqrt((1 + 2 b^2 q1) (1 + 2 b^2 q2)) and z = 2 b^2 K / s (Williams, 1997),
+
+        E[f(u) f(v)]   = (2 / pi) a^2 arcsin z + c^2
+        E[f'(u) f'(v)] = (4 / pi) a^2 b^2 / (s sqrt(1 - z^2))
+
+    Returns:
+        An activation layer, with no params.
+
+    Example:
+        >>> print(f"{stax.Erf().apply_fn((), np.ones(1))[0]:.3f}")
+        0.843
+    """
+
+    _children: ClassVar[tuple[str, ...]] = ("a", "b", "c")
+    a: Scalar
+    b: Scalar
+    c: Scalar
+
+    def __init__(self, a: Scalar = 1.0, b: Scalar = 1.0, c: Scalar = 0.0) -> None:
+        self._set(a=arguments.scalar("a", a), b=arguments.scalar("b", b))
+        self._set(c=arguments.scalar("c", c))
+
+    def _function(self, x: Array) -> Array:
+        return self.a * jax.scipy.special.erf(self.b * x) + self.c
+
+    def _expectations(self, pair: Pair) -> tuple[Array, Array]:
+        gain, height = 2 * self.b**2, 2 / math.pi * self.a**2
+        d = pair.damped(gain)
+        return height * d.arcsine + self.c**2, height * gain * d.r / d.cosine
+
+    def _lower(self, k: KernelState) -> ops.Op:
+        return ops.Erf(self.a, self.b, self.c)
+
+    def _gains(self) -> Iterator[float]:
+        yield from (level(self.b), level(self.a), level(self.c), -level(self.c))
+
+    def _rescaled(self, item: Scaled, place: str) -> Scaled:
+        op, scale = item.through(self._lower(item.k))
+        return Scaled(self._replace(**vars(op))._kernel(item.k, place), scale)
+
+
+class Sigmoid_like(Erf):
+    """erf(x / 2.4020563531719796) / 2 + 1 / 2, which is near the logistic function.
+
+    Returns:
+        An activation layer, with no params.
+
+    Example:
+        >>> print(f"{stax.Sigmoid_like().apply_fn((), np.ones(1))[0]:.3f}")
+        0.722
+    """
+
+    _children = ()
+    a, b, c = 0.5, 1 / 2.4020563531719796, 0.5
+
+    def __init__(self) -> None:
+        pass
+
+
 class Gelu(Pointwise):
     """x Phi(x), where Phi is the standard normal distribution function.
 
@@ -49,6 +117,13 @@ class Gelu(Pointwise):
 
     and E[f'(u) f'(v)] is its derivative in K. `approximate` makes `apply_fn` use the usual tanh
     form, and leaves the kernel as it is.
+
+    Returns:
+        An activation layer, with no params.
+
+    Example:
+        >>> print(f"{stax.Gelu().apply_fn((), np.ones(1))[0]:.3f}")
+        0.841
     """
 
     approximate: bool
@@ -56,7 +131,7 @@ class Gelu(Pointwise):
     def __init__(self, approximate: bool = False) -> None:
         self._set(approximate=bool(approximate))
 
-    def _forward(self, params: Any, x: Array) -> Array:
+    def _function(self, x: Array) -> Array:
         return jax.nn.gelu(x, approximate=self.approximate)
 
     def _expectations(self, pair: Pair) -> tuple[Array, Array]:
@@ -74,12 +149,19 @@ class Tanh(Pointwise):
 
     The sum is near tanh on the whole line, so the error does not grow with the variance, as that
     of a quadrature does.
+
+    Returns:
+        An activation layer, with no params.
+
+    Example:
+        >>> print(f"{stax.Tanh().apply_fn((), np.ones(1))[0]:.3f}")
+        0.762
     """
 
     def __init__(self) -> None:
         pass
 
-    def _forward(self, params: Any, x: Array) -> Array:
+    def _function(self, x: Array) -> Array:
         return jnp.tanh(x)
 
     def _expectations(self, pair: Pair) -> tuple[Array, Array]:

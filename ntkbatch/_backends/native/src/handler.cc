@@ -2,6 +2,7 @@
 #include "activations.h"
 #include "call.h"
 #include "team.h"
+#include "units.h"
 #include "xla_abi.h"
 
 #if defined(__linux__)
@@ -60,9 +61,14 @@ void prefer_large_pages([[maybe_unused]] void* data, [[maybe_unused]] Index byte
 #endif
 }
 
-// (schedule, coefficients, x1, x2) -> (nngp, ntk, scratch). Returns what is wrong, if anything.
+Index unit_bytes(const Call& call, const UnitTable& table, bool is_double, Index features) {
+  return is_double ? Units<double>(table, features).scratch_bytes(call)
+                   : Units<float>(table, features).scratch_bytes(call);
+}
+
+// (schedule, coefficients, x1, x2, units) -> (nngp, ntk, scratch). Returns any fault.
 const char* execute(const xla::CallFrame& frame) {
-  if (frame.args.size != 4 || frame.rets.size != 3) return "ntkbatch: wrong number of buffers";
+  if (frame.args.size != 5 || frame.rets.size != 3) return "ntkbatch: wrong number of buffers";
   const xla::Buffer &schedule = *frame.args.items[0], &coefficients = *frame.args.items[1];
   const xla::Buffer &x1 = *frame.args.items[2], &x2 = *frame.args.items[3];
   const xla::Buffer &nngp = *frame.rets.items[0], &ntk = *frame.rets.items[1];
@@ -92,14 +98,22 @@ const char* execute(const xla::CallFrame& frame) {
             ntk.data,
             scratch.data};
   Resources resources = kernels ? kernels[is_double].resources(call) : Resources{};
-  if (!kernels || resources.scratch_bytes > count(scratch)) {
+  const auto& table = *static_cast<const UnitTable*>(frame.args.items[4]->data);
+  Index features = x1.dims[1], extra = unit_bytes(call, table, is_double, features);
+  if (!kernels || resources.scratch_bytes + extra > count(scratch)) {
     return "ntkbatch: this program was traced for another processor. Trace it again here.";
   }
 
   prefer_large_pages(nngp.data, count(nngp) * (is_double ? 8 : 4));
   prefer_large_pages(ntk.data, count(ntk) * (is_double ? 8 : 4));
-  prefer_large_pages(scratch.data, count(scratch));
+  prefer_large_pages(scratch.data, resources.scratch_bytes);
   FlushSubnormals flush;
+  char* spare = static_cast<char*>(scratch.data) + resources.scratch_bytes;
+  if (is_double) {
+    Units<double>(table, features).apply(call, spare);
+  } else {
+    Units<float>(table, features).apply(call, spare);
+  }
   PoolTeam team(frame, resources.workers);
   kernels[is_double].run(call, &team);
   return nullptr;
@@ -108,7 +122,7 @@ const char* execute(const xla::CallFrame& frame) {
 }  // namespace
 
 // Raised whenever call.h changes; library.py refuses a library with another number.
-NTKBATCH_EXPORT int ntkbatch_interface() { return 2; }
+NTKBATCH_EXPORT int ntkbatch_interface() { return 3; }
 
 NTKBATCH_EXPORT const char* ntkbatch_instruction_set(int index) {
   return instruction_set(index).name;
@@ -125,11 +139,13 @@ NTKBATCH_EXPORT int ntkbatch_lanes(int index, int is_double) {
   return instruction_set(index).kernels[is_double].lanes;
 }
 
-NTKBATCH_EXPORT Index ntkbatch_scratch_bytes(const Header* header, int is_double, Index sets,
-                                             Index n1, Index n2) {
+NTKBATCH_EXPORT Index ntkbatch_scratch_bytes(const Header* header, const UnitTable* table,
+                                             int is_double, Index sets, Index set_size, Index n1,
+                                             Index n2, Index features) {
   Call call{};
-  call.header = header, call.sets = sets, call.n1 = n1, call.n2 = n2;
-  return instruction_set(header->instruction_set).kernels[is_double].resources(call).scratch_bytes;
+  call.header = header, call.sets = sets, call.set_size = set_size, call.n1 = n1, call.n2 = n2;
+  const Kernels& kernels = instruction_set(header->instruction_set).kernels[is_double];
+  return kernels.resources(call).scratch_bytes + unit_bytes(call, *table, is_double, features);
 }
 
 NTKBATCH_EXPORT xla::Error* ntkbatch_handler(xla::CallFrame* frame) {

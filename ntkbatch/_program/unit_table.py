@@ -1,0 +1,171 @@
+"""How the size of a kernel moves through a program, as a table that a short loop evaluates.
+
+A kernel's size is three levels: log2 of the largest example's variance, of the smallest's, and of
+the largest NTK. Where they cannot be known, the large ones are estimated low and the small one
+high, so that a change of unit never takes a kernel further from 1 than it was.
+
+`units.py` evaluates the table in JAX, and the native backend in C++.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ntkbatch._core.types import Shape
+from ntkbatch._program import ops, structure
+from ntkbatch._program.ops import Program
+
+# The coefficients are one vector that starts with 0 and 1, so that each is its own place.
+CONSTANTS = ZERO, ONE = 0, 1
+# The rows of levels that are given. Each step adds one.
+BLANK, ORDINARY, INPUT, FIRST_STEP = range(4)
+LEVEL = 2**16
+"""Constant levels are integers, in parts of this size."""
+
+
+class Step(NamedTuple):
+    """Adds up, as variances, a gain times `source`, `addend`, and a bias. Rows and places."""
+
+    source: int
+    addend: int = BLANK
+    power: int = 1
+    """The source's levels are first multiplied by this."""
+    slope1: int = ONE
+    slope2: int = ZERO
+    inner: int = ONE
+    """The gain is (slope1^2 + slope2^2) inner^2, times 2^`shift`."""
+    shift: int = 0
+    saturates: bool = False
+    """Whether inner^2 times the variance counts as 1 at most."""
+    loss: int = 0
+    """What padding adds to the two large levels."""
+    bias: int = ZERO
+    ntk_gain: int = ZERO
+    ntk_bias: int = ZERO
+    unit_in: int = ORDINARY
+    unit_power: int = 1
+    """The source is held in this multiple of the unit that suits the row `unit_in`."""
+    unit_out: int = ORDINARY
+
+
+class Change(NamedTuple):
+    """A coefficient is multiplied by 2 to these multiples of its step's units, and then squared."""
+
+    step: int = 0
+    of_input: int = 0
+    of_output: int = 0
+    of_boost: int = 0
+    """Where a saturating function is linear, its inner scale can grow and its outer one shrink."""
+    squared: bool = False
+
+
+class Value(NamedTuple):
+    """A kernel: the row of its levels, and its unit as in `Step`."""
+
+    row: int
+    unit: int
+    unit_power: int = 1
+
+
+class Table(NamedTuple):
+    steps: np.ndarray
+    """A row for each `Step`."""
+    changes: np.ndarray
+    """A row for each coefficient's `Change`."""
+    output: Value
+
+
+def table(places: Program, count: int, spatial: Shape, ntk: bool, plain_output: bool) -> Table:
+    """For a program whose leaves are their places among `count` coefficients.
+
+    Every branch of a sum must end in `Weights`, and so must the program if its output is to be
+    `plain`, in no unit.
+    """
+    writer = _Writer(count, ntk)
+    output = writer.chain(places, Value(INPUT, INPUT), spatial, ())
+    if plain_output:
+        writer.redirect(output, ORDINARY)
+        output = Value(output.row, ORDINARY)
+    steps = np.array(writer.steps, np.int32).reshape(-1, len(Step._fields))
+    return Table(steps, np.array(writer.changes, np.int32), output)
+
+
+class _Writer:
+    def __init__(self, count: int, ntk: bool) -> None:
+        self.steps: list[Step] = []
+        self.changes = [Change()] * count
+        self._ntk = ntk
+
+    def chain(self, program: Program, k: Value, spatial: Shape, turn: tuple[int, ...]) -> Value:
+        """`turn` counts the passes of the loops around `program`."""
+        for op in program:
+            k = self._apply(op, k, spatial, turn)
+            spatial = structure.spatial_after((op,), spatial)
+        return k
+
+    def redirect(self, k: Value, unit: int) -> None:
+        """Makes the step that gave `k` give it in another row's unit."""
+        index = k.row - FIRST_STEP
+        self.steps[index] = self.steps[index]._replace(unit_out=unit)
+
+    def _apply(self, op: ops.Op, k: Value, spatial: Shape, turn: tuple[int, ...]) -> Value:
+        def at(*leaves: object) -> list[int]:
+            return [int(np.asarray(leaf)[turn]) for leaf in leaves]
+
+        match op:
+            case ops.Weights():
+                w, b, gain, bias = at(op.w_var, op.b_var, op.ntk_gain, op.ntk_bias)
+                factor, term = Change(0, 1, -1, 0, True), Change(0, 0, -1, 0, True)
+                step = Step(k.row, slope1=w, loss=_padding_loss(op.window, spatial), bias=b)
+                step = step._replace(ntk_gain=gain, ntk_bias=bias) if self._ntk else step
+                return self._add(step, k, {w: factor, gain: factor, b: term, bias: term})
+            case ops.ABRelu():
+                a, b = at(op.a, op.b)
+                return k._replace(row=self._add(Step(k.row, slope1=a, slope2=b, shift=-1), k).row)
+            case ops.Erf():
+                a, b, c = at(op.a, op.b, op.c)
+                changes = {a: Change(0, 0, -1, -1), b: Change(0, 1, 0, 1), c: Change(0, 0, -1)}
+                return self._add(Step(k.row, slope1=a, inner=b, saturates=True, bias=c), k, changes)
+            case ops.Pointwise() if op.rule._power:
+                row = self._add(Step(k.row, power=op.rule._power), k).row
+                return Value(row, k.unit, k.unit_power * op.rule._power)
+            case ops.Pointwise():  # It is given true values, unless any scale is the same to it.
+                (gain,) = at(op.gain)
+                return self._add(Step(ORDINARY), k, {gain: Change(0, 2 * (op.rule._power is None))})
+            case ops.Sum():
+                parts = [self.chain(branch, k, spatial, turn) for branch in op.branches]
+                total = parts[0]
+                for part in parts[1:]:
+                    total = self._add(Step(total.row, addend=part.row), total)
+                for part in parts:
+                    self.redirect(part, total.unit)
+                return total
+            case ops.Loop():
+                for index in range(op.count):
+                    k = self.chain(op.body, k, spatial, (*turn, index))
+                return k
+            case ops.AvgPool() | ops.GlobalAvgPool() | ops.Flatten():
+                return k
+        raise NotImplementedError(f"{type(op).__name__} has no rule for its units.")
+
+    def _add(self, step: Step, k: Value, changes: dict[int, Change] | None = None) -> Value:
+        """A step on `k`, whose output is in the unit that suits it."""
+        row = FIRST_STEP + len(self.steps)
+        for place, change in (changes or {}).items():
+            self.changes[place] = change._replace(step=len(self.steps))
+        self.steps.append(step._replace(unit_in=k.unit, unit_power=k.unit_power, unit_out=row))
+        return Value(row, row)
+
+
+def _padding_loss(window: ops.Window | None, spatial: Shape) -> int:
+    """The level of the least share of the variance that zero padding keeps, layer after layer."""
+    if window is None or window.padding != "SAME":
+        return 0
+    share = 1.0
+    for i, length in enumerate(spatial):
+        before, after = window.margins(i, length)
+        # A lopsided window moves the variance off the edge; a centred one only spreads it.
+        offsets = range(-before, after + 1) if before == after else [0]
+        share *= sum(max(length - abs(offset), 0) for offset in offsets) / length / window.shape[i]
+    return math.floor(LEVEL * math.log2(share))
