@@ -131,10 +131,10 @@ class Affine(Unary):
         yield from (level(self.b_std), -level(self.b_std), level(self.W_std))
 
     def _rescaled(self, item: Scaled, place: str) -> Scaled:
-        self._checked_shape(item.k.shape1, self._at(place))
-        op, scale = item.through(self._roots(item.k))
+        self._kernel(item.k.dry(), place)  # Says what is wrong with the input, if anything is.
+        op, value = item.through(self._roots(item.k))
         output = self._kernel(item.k.replace(coefficients=op), place)
-        return Scaled(output.replace(coefficients=None), scale)
+        return item.holding(output.replace(coefficients=None), value)
 
     def _mean(self, k: KernelState) -> KernelState:
         """A, applied to every matrix."""

@@ -30,7 +30,7 @@ from ntkbatch._network.state import (
     ScaledStates,
     States,
 )
-from ntkbatch._program import ops, units
+from ntkbatch._program import ops
 
 
 class FanIn(Layer):
@@ -156,8 +156,10 @@ class FanInSum(FanIn):
 
     def _kernel_in_units(self, items: ScaledStates, place: str) -> ScaledStates:
         parts = self._flat(items, place)
-        total = units.Scale.of_sum([item.scale for item in parts])
-        return Scaled(self._kernel([item.in_unit(total.unit) for item in parts], place), total)
+        ledger = parts[0].ledger
+        total = ledger.table.total([item.value for item in parts])
+        k = self._kernel([item.in_unit(ledger.unit(total)) for item in parts], place)
+        return Scaled(k, total, ledger)
 
     def _lower(self, states: Sequence[KernelState], who: str) -> ops.Program | str:
         return _sum_of([k.program for k in states], [()] * len(states))

@@ -117,11 +117,12 @@ class LayerNorm(Axial):
         return result.with_examples_mixed() if 0 in axes else result
 
     def _rescaled(self, item: Scaled, place: str) -> Scaled:
-        unit = jnp.maximum(item.scale.unit, 0)
-        eps = jnp.asarray(self.eps, unit.dtype)
+        if item.k.is_dry:
+            return item.holding(self._kernel(item.k, place))
+        eps = jnp.asarray(self.eps, item.k.nngp.dtype)
+        unit = jnp.maximum(item.unit, jnp.zeros_like(eps))
         eps = jnp.maximum(units.times(eps, -2 * unit), jnp.minimum(eps, jnp.finfo(eps.dtype).tiny))
-        output = self._replace(eps=eps)._kernel(item.in_unit(unit), place)
-        return Scaled(output, units.Scale.ordinary(unit.dtype))
+        return item.holding(self._replace(eps=eps)._kernel(item.in_unit(unit), place))
 
 
 class Dropout(Unary):

@@ -1,6 +1,7 @@
 """The traced computation behind a kernel function: the fused part, then the reference rules."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +17,7 @@ from ntkbatch._network.inputs import Examples
 from ntkbatch._network.lowering import Fused, Lowering
 from ntkbatch._network.options import KernelOptions
 from ntkbatch._network.rule import Chain
-from ntkbatch._network.state import Context, KernelState, Scaled
+from ntkbatch._network.state import Context, KernelState, Scaled, States
 from ntkbatch._program import ops, units
 
 # For a call that is not compiled as a whole.
@@ -49,7 +50,8 @@ def evaluate(
         equal, head = input_state.equal_sets(a, b), program
         if in_units and rest:
             scale, a, b = units.of_inputs(a, b)
-            head, scale = units.rescaled(program, scale, k.spatial, options.ntk)
+            if program:
+                head, scale = units.rescaled(program, scale, k.spatial, options.ntk)
             scales.append(scale)
         elif in_units:  # The backend keeps to the range, and this last step leaves the units.
             head = (*program, ops.scaling(1.0))
@@ -69,8 +71,7 @@ def evaluate(
             k = k.replace(cov2=k.cov1, mask2=k.mask1)  # The two sides may have different graphs.
         return k.replace(context=context)
 
-    def finish(item: KernelState | Scaled) -> Kernel:
-        k = item.in_unit(0) if isinstance(item, Scaled) else item
+    def finish(k: KernelState) -> Kernel:
         k = k.pinned() if k.cov1 is not None else k
         unasked = [name for name in (*MATRICES, "x1_is_x2") if name not in options.fields]
         return Kernel(**k.asdict()).replace(**dict.fromkeys(unasked + ["cov2", "mask2"] * alone))
@@ -81,13 +82,38 @@ def evaluate(
     states = jax.tree.map(enter, states)
     if lowering.traits.compares_sets:
         states = input_state.compared_as_a_whole(states)
-    if in_units and rest:
-        states = jax.tree.map(lambda k: Scaled(k, scales.pop(0)), states)
     if fused:
         (states,) = jax.tree.leaves(states)
-    for step, place in rest:
-        states = step._kernel_in_units(states, place) if in_units else step._kernel(states, place)
+    # A rule of the user's cannot run dry, as units need it to, so it is given true values.
+    for plain, chain in itertools.groupby(
+        rest, lambda s: not in_units or s[0]._requirements().foreign
+    ):
+        steps = list(chain)
+        if scales or not plain:
+            states = _in_units([] if plain else steps, states, scales, options)
+            scales = []
+        for step, place in steps if plain else ():
+            states = step._kernel(states, place)
     return jax.tree.map(finish, states)
+
+
+def _in_units(
+    chain: Chain, states: States, scales: list[units.Scale], options: KernelOptions
+) -> States:
+    """The true output of `chain`, from states of these scales, or of true values if none."""
+    inputs, nesting = jax.tree.flatten(states)
+    ledger = units.Ledger(len(inputs), options.ntk)
+
+    def run(inputs: list[KernelState]) -> States:
+        pairs = zip(inputs, ledger.table.inputs, strict=True)
+        items = jax.tree.unflatten(nesting, [Scaled(k, value, ledger) for k, value in pairs])
+        for step, place in chain:
+            items = step._kernel_in_units(items, place)
+        return jax.tree.map(lambda item: item.in_unit(0), items)
+
+    run([k.dry() for k in inputs])
+    ledger.settle(scales or [units.Scale.ordinary(options.dtype)] * len(inputs))
+    return run(inputs)
 
 
 def _fused(

@@ -8,8 +8,7 @@ import jax
 
 from ntkbatch._core.node import Node
 from ntkbatch._network.requirements import Bool, Requirements
-from ntkbatch._network.state import KernelState, Scaled, ScaledStates, States
-from ntkbatch._program.units import Scale
+from ntkbatch._network.state import KernelState, ScaledStates, States
 
 Chain = list[tuple["KernelRule", str]]
 """Layers that run one after another, with their places."""
@@ -48,8 +47,7 @@ class KernelRule(Node):
     def _kernel_in_units(self, items: ScaledStates, place: str) -> ScaledStates:
         """`_kernel`, where a kernel might overflow. By default the layer is given true values."""
         states = self._kernel(jax.tree.map(lambda item: item.in_unit(0), items), place)
-        ordinary = Scale.ordinary(jax.tree.leaves(items)[0].scale.unit.dtype)
-        return jax.tree.map(lambda k: Scaled(k, ordinary), states)
+        return jax.tree.map(jax.tree.leaves(items)[0].holding, states)
 
     def _parts(self) -> tuple["KernelRule", ...]:
         """The layers that it is made of."""

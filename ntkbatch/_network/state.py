@@ -12,7 +12,7 @@ from ntkbatch._core import covariance, symbolic
 from ntkbatch._core.kernel import MATRICES, Kernel
 from ntkbatch._core.sameness import pin
 from ntkbatch._core.types import Shape
-from ntkbatch._program import ops, units
+from ntkbatch._program import ops, unit_table, units
 
 Changes = dict[str, object]
 """New values for some fields of a state."""
@@ -90,6 +90,10 @@ class KernelState(Kernel):
     def is_dry(self) -> bool:
         return self.nngp is None
 
+    def dry(self) -> Self:
+        """Its description alone."""
+        return self.replace(**dict.fromkeys(MATRICES), program="nothing is being lowered")
+
     @property
     def spatial(self) -> Shape:
         """The sizes of the spatial axes."""
@@ -161,18 +165,29 @@ States: TypeAlias = KernelState | Sequence["States"]
 
 @dataclasses.dataclass(frozen=True)
 class Scaled:
-    """A state whose matrices are in the unit of `scale`."""
+    """A state whose matrices are held in a unit, which `ledger` knows by `value`."""
 
     k: KernelState
-    scale: units.Scale
+    value: unit_table.Value
+    ledger: units.Ledger
+
+    @property
+    def unit(self) -> Array | int:
+        return self.ledger.unit(self.value)
 
     def in_unit(self, unit: Array | int) -> KernelState:
-        return self.k.map(lambda matrix: units.times(matrix, 2 * (self.scale.unit - unit)))
+        shift = 2 * (self.unit - unit)
+        if isinstance(shift, int):  # Both are plain.
+            return self.k
+        return self.k.map(lambda matrix: units.times(matrix, shift))
 
-    def through(self, op: ops.Op) -> tuple[ops.Op, units.Scale]:
-        """`op` with its coefficients changed to suit the unit, and the scale of its output."""
-        (op,), scale = units.rescaled((op,), self.scale, self.k.spatial, self.k.ntk is not None)
-        return op, scale
+    def holding(self, k: KernelState, value: unit_table.Value = unit_table.PLAIN) -> "Scaled":
+        return Scaled(k, value, self.ledger)
+
+    def through(self, op: ops.Op) -> tuple[ops.Op, unit_table.Value]:
+        """`op` with its coefficients changed to suit the units, and the value of its output."""
+        (op,), value = self.ledger.through((op,), self.value, self.k.spatial)
+        return op, value
 
 
 ScaledStates: TypeAlias = Scaled | Sequence["ScaledStates"]

@@ -69,7 +69,9 @@ class Unary(Layer):
 
     def _rescaled(self, item: Scaled, place: str) -> Scaled | None:
         """The output for an input in any unit, or None if the layer needs true values."""
-        return Scaled(self._kernel(item.k, place), item.scale) if self._is_homogeneous else None
+        return (
+            item.holding(self._kernel(item.k, place), item.value) if self._is_homogeneous else None
+        )
 
     def _kernel_in_units(self, items: ScaledStates, place: str) -> ScaledStates:
         output = self._rescaled(items, place) if isinstance(items, Scaled) else None

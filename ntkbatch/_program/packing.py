@@ -1,12 +1,14 @@
 """A program as few arrays, since each argument of a compiled call costs time."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from ntkbatch._core.node import Node
-from ntkbatch._core.types import Shape, TreeDef
+from ntkbatch._core.types import AnyArray, Shape, TreeDef
 from ntkbatch._program import structure
 from ntkbatch._program.ops import Program
 
@@ -21,42 +23,42 @@ class PackedProgram(Node):
     """
 
     _children = ("known", "traced")
-    known: Program
+    known: AnyArray
+    """Every leaf, flattened, one after another."""
     traced: tuple[Array, ...]
-    slots: tuple[bytes | None, ...]
-    """For each leaf with traced entries, the index of each among `traced`, or -1 if it is known."""
+    tree: TreeDef
+    shapes: tuple[Shape, ...]
+    slots: bytes
+    """For each entry of `known`, the index of the one among `traced` that replaces it, or -1."""
 
     def __init__(self, program: Program, spatial: Shape, dtype: np.dtype) -> None:
-        tree: TreeDef
         values, tree = jax.tree.flatten(program)
         traced = {id(value): value for value in values if isinstance(value, jax.Array)}
         order = {key: slot for slot, key in enumerate(traced)}
-        slots = np.array([order.get(id(value), -1) for value in values], np.int32)
-        known = np.array([0 if id(value) in order else value for value in values], dtype)
-        places = structure.fold(tree.unflatten(range(len(values))), spatial, np.dtype(int))
+        indices = jax.tree.unflatten(tree, range(len(values)))
+        places, folded = jax.tree.flatten(structure.fold(indices, spatial, np.dtype(int)))
+        entries = [values[index] for place in places for index in place.flat]
         scalars = tuple(traced.values())
         self._set(
-            known=jax.tree.map(lambda place: np.asarray(known[place]), places),
+            known=np.array([0 if id(value) in order else value for value in entries], dtype),
             traced=scalars if len(scalars) <= _MOST_SEPARATE else (jnp.stack(scalars),),
-            slots=tuple(
-                slots[place].tobytes() if slots[place].max() >= 0 else None
-                for place in jax.tree.leaves(places)
-            ),
+            tree=folded,
+            shapes=tuple(place.shape for place in places),
+            slots=np.array([order.get(id(value), -1) for value in entries], np.int32).tobytes(),
         )
 
     def unpacked(self, dtype: np.dtype) -> Program:
-        if not self.traced:
-            return self.known
-        traced = jnp.concatenate([lax.convert_element_type(x, dtype).ravel() for x in self.traced])
-
-        def filled(leaf: Array, packed: bytes | None) -> Array:
-            if packed is None:
-                return leaf
-            slots = np.frombuffer(packed, np.int32).reshape(leaf.shape)
-            if slots.min() == slots.max():
-                return lax.broadcast(lax.index_in_dim(traced, slots.max(), 0, False), leaf.shape)
-            return jnp.where(slots >= 0, traced[np.maximum(slots, 0)], leaf)
-
-        tree: TreeDef
-        leaves, tree = jax.tree.flatten(self.known)
-        return tree.unflatten(map(filled, leaves, self.slots))
+        slots, values = np.frombuffer(self.slots, np.int32), jnp.asarray(self.known)
+        for slot, traced in enumerate(self.traced):
+            traced = lax.convert_element_type(traced, dtype)
+            if traced.ndim:
+                values = jnp.where(slots >= 0, traced[np.maximum(slots, 0)], values)
+            else:
+                values = lax.select(slots == slot, lax.broadcast(traced, values.shape), values)
+        constants, leaves, start = lax.stop_gradient(values), [], 0
+        for shape in self.shapes:
+            end = start + math.prod(shape)
+            source = values if slots[start:end].max() >= 0 else constants
+            leaves.append(lax.slice(source, (start,), (end,)).reshape(shape))
+            start = end
+        return self.tree.unflatten(leaves)

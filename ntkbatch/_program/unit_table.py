@@ -7,7 +7,9 @@ high, so that a change of unit never takes a kernel further from 1 than it was.
 `units.py` evaluates the table in JAX, and the native backend in C++.
 """
 
+import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,8 +20,8 @@ from ntkbatch._program.ops import Program
 
 # The coefficients are one vector that starts with 0 and 1, so that each is its own place.
 CONSTANTS = ZERO, ONE = 0, 1
-# The rows of levels that are given. Each step adds one.
-BLANK, ORDINARY, INPUT, FIRST_STEP = range(4)
+# The rows of levels that are given, with one more for each further input. Each step adds one.
+BLANK, ORDINARY, INPUT = range(3)
 LEVEL = 2**16
 """Constant levels are integers, in parts of this size."""
 
@@ -68,45 +70,42 @@ class Value(NamedTuple):
     unit_power: int = 1
 
 
-class Table(NamedTuple):
-    steps: np.ndarray
-    """A row for each `Step`."""
-    changes: np.ndarray
-    """A row for each coefficient's `Change`."""
-    output: Value
+PLAIN = Value(ORDINARY, ORDINARY)
+"""A kernel of true values, of whose size nothing is known."""
 
 
-def table(places: Program, count: int, spatial: Shape, ntk: bool, plain_output: bool) -> Table:
-    """For a program whose leaves are their places among `count` coefficients.
+class Table:
+    """Written by taking programs through it whose leaves are their places among the coefficients.
 
-    Every branch of a sum must end in `Weights`, and so must the program if its output is to be
-    `plain`, in no unit.
+    Every branch of a sum must end in `Weights`.
     """
-    writer = _Writer(count, ntk)
-    output = writer.chain(places, Value(INPUT, INPUT), spatial, ())
-    if plain_output:
-        writer.redirect(output, ORDINARY)
-        output = Value(output.row, ORDINARY)
-    steps = np.array(writer.steps, np.int32).reshape(-1, len(Step._fields))
-    return Table(steps, np.array(writer.changes, np.int32), output)
 
-
-class _Writer:
-    def __init__(self, count: int, ntk: bool) -> None:
+    def __init__(self, inputs: int, ntk: bool) -> None:
+        self.inputs = [Value(row, row) for row in range(INPUT, INPUT + inputs)]
         self.steps: list[Step] = []
-        self.changes = [Change()] * count
-        self._ntk = ntk
+        self.changes: dict[int, Change] = {}
+        self._first_step, self._ntk = INPUT + inputs, ntk
 
-    def chain(self, program: Program, k: Value, spatial: Shape, turn: tuple[int, ...]) -> Value:
+    def arrays(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """A row for each `Step`, and one for the `Change` of each of `count` coefficients."""
+        changes = [self.changes.get(place, Change()) for place in range(count)]
+        return np.array(self.steps, np.int32), np.array(changes, np.int32)
+
+    def chain(
+        self, program: Program, k: Value, spatial: Shape, turn: tuple[int, ...] = ()
+    ) -> Value:
         """`turn` counts the passes of the loops around `program`."""
         for op in program:
             k = self._apply(op, k, spatial, turn)
             spatial = structure.spatial_after((op,), spatial)
         return k
 
+    def total(self, parts: Sequence[Value]) -> Value:
+        return functools.reduce(lambda a, b: self._add(Step(a.row, addend=b.row), a), parts)
+
     def redirect(self, k: Value, unit: int) -> None:
-        """Makes the step that gave `k` give it in another row's unit."""
-        index = k.row - FIRST_STEP
+        """Makes the `Weights` that gave `k` give it in another row's unit."""
+        index = k.row - self._first_step
         self.steps[index] = self.steps[index]._replace(unit_out=unit)
 
     def _apply(self, op: ops.Op, k: Value, spatial: Shape, turn: tuple[int, ...]) -> Value:
@@ -135,9 +134,7 @@ class _Writer:
                 return self._add(Step(ORDINARY), k, {gain: Change(0, 2 * (op.rule._power is None))})
             case ops.Sum():
                 parts = [self.chain(branch, k, spatial, turn) for branch in op.branches]
-                total = parts[0]
-                for part in parts[1:]:
-                    total = self._add(Step(total.row, addend=part.row), total)
+                total = self.total(parts)
                 for part in parts:
                     self.redirect(part, total.unit)
                 return total
@@ -151,7 +148,7 @@ class _Writer:
 
     def _add(self, step: Step, k: Value, changes: dict[int, Change] | None = None) -> Value:
         """A step on `k`, whose output is in the unit that suits it."""
-        row = FIRST_STEP + len(self.steps)
+        row = self._first_step + len(self.steps)
         for place, change in (changes or {}).items():
             self.changes[place] = change._replace(step=len(self.steps))
         self.steps.append(step._replace(unit_in=k.unit, unit_power=k.unit_power, unit_out=row))

@@ -15,13 +15,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from ntkbatch._core.hints import stored, vary_like
-from ntkbatch._core.types import AnyArray, Shape, TreeDef
+from ntkbatch._core.types import Shape
 from ntkbatch._program import ops, unit_table
 from ntkbatch._program.ops import Program
-from ntkbatch._program.unit_table import CONSTANTS, FIRST_STEP, INPUT, LEVEL, Change, Step
+from ntkbatch._program.unit_table import CONSTANTS, INPUT, LEVEL, Change, Step, Value
 
 # As shares of the type's largest exponent: variances that need no unit, and the largest allowed.
 _ORDINARY, _LARGEST = 1 / 4, 7 / 8
@@ -37,11 +37,6 @@ class Scale(NamedTuple):
     @classmethod
     def ordinary(cls, dtype: DTypeLike) -> "Scale":
         return cls(jnp.zeros(3, dtype), jnp.zeros((), dtype))
-
-    @classmethod
-    def of_sum(cls, parts: Sequence["Scale"]) -> "Scale":
-        levels = stored(_total([part.levels for part in parts]))
-        return cls(levels, _suiting(levels))
 
 
 def squared(program: Program) -> Program:
@@ -95,37 +90,86 @@ def of_inputs(x1: Array, x2: Array | None) -> tuple[Scale, Array, Array | None]:
         bounds, starts, lambda a, b: (lax.max(a[0], b[0]), lax.min(a[1], b[1])), (0,)
     )
     roots = jnp.where(_IS_NTK, 0, jnp.where(_IS_LARGE, large, jnp.minimum(small, large)))
-    levels = stored(_level(roots))
+    levels = _level(roots)
     scale = Scale(levels, _suiting(levels))
     factor = _power(-scale.unit)
     return scale, x1 * factor, None if x2 is None else x2 * factor
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))  # Layers of one kind then share a trace.
 def rescaled(
     program: Program, scale: Scale, spatial: Shape, ntk: bool, plain_output: bool = False
 ) -> tuple[Program, Scale]:
     """A program `with_conversions`, for an input of this scale; and the scale of its output."""
-    tree: TreeDef
-    leaves, tree = jax.tree.flatten(program)
-    dtype = scale.unit.dtype
-    edges = np.cumsum([len(CONSTANTS), *map(np.size, leaves)])
-    places = [
-        np.arange(start, end).reshape(np.shape(leaf))
-        for start, end, leaf in zip(edges, edges[1:], leaves, strict=False)
-    ]
-    table = unit_table.table(tree.unflatten(places), edges[-1], spatial, ntk, plain_output)
-    if not len(table.steps):
-        return program, scale
-    steps, changes = Step(*table.steps.T), Change(*table.changes.T)
-    parts = (lax.convert_element_type(leaf, dtype).reshape(-1) for leaf in leaves)
-    values = lax.concatenate([np.array(CONSTANTS, dtype), *parts], 0)
+    ledger = Ledger(1, ntk)
+    _, output = ledger.through(program, ledger.table.inputs[0], spatial)
+    if plain_output:
+        ledger.table.redirect(output, unit_table.ORDINARY)
+    ledger.settle([scale])
+    program, _ = ledger.through(program, ledger.table.inputs[0], spatial)
+    return program, ledger.scale(output)
 
-    logs = stored(_level(values))
-    levels = _levels(steps, logs, scale.levels)
-    units = stored(jnp.where(np.arange(len(levels)) == INPUT, scale.unit, _suiting(levels)))
-    own = jax.tree.map(lambda column: column[changes.step], steps)
-    exponents = _at(units, own.unit_in) * (own.unit_power * changes.of_input).astype(dtype)
+
+class Ledger:
+    """Finds all of a network's units in one loop, whose size doesn't grow with the network's.
+
+    The network is taken through it twice: to write the table, and after `settle` for the answers.
+    """
+
+    def __init__(self, inputs: int, ntk: bool) -> None:
+        self._blank = functools.partial(unit_table.Table, inputs, ntk)
+        self.table = self._blank()
+        self._leaves: list[ArrayLike] = []
+        self._count = len(CONSTANTS)
+        self._answers: tuple[Array, Array, Array] | None = None
+
+    def through(self, program: Program, k: Value, spatial: Shape) -> tuple[Program, Value]:
+        """`program` with its coefficients changed to suit the units, and its output."""
+        leaves, tree = jax.tree.flatten(program)
+        places = []
+        for leaf in leaves:
+            places.append(self._count + np.arange(np.size(leaf)).reshape(np.shape(leaf)))
+            self._count += np.size(leaf)
+        self._leaves += leaves
+        output = self.table.chain(jax.tree.unflatten(tree, places), k, spatial)
+        if self._answers is None:
+            return program, output
+        for i, place in enumerate(places):
+            first = int(place.min())
+            if first in self.table.changes:  # Any other constant stays one, with no derivative.
+                part = lax.slice(self._answers[0], (first,), (first + place.size,))
+                leaves[i] = part.reshape(place.shape)
+        return _as_variances(jax.tree.unflatten(tree, leaves)), output
+
+    def unit(self, k: Value) -> Array | int:
+        if self._answers is None or k.unit == unit_table.ORDINARY:
+            return 0
+        return k.unit_power * self._answers[2][k.unit]
+
+    def scale(self, k: Value) -> Scale:
+        assert self._answers is not None
+        return Scale(self._answers[1][k.row], k.unit_power * self._answers[2][k.unit])
+
+    def settle(self, inputs: Sequence[Scale]) -> None:
+        dtype = inputs[0].unit.dtype
+        parts = (lax.convert_element_type(leaf, dtype).reshape(-1) for leaf in self._leaves)
+        values = lax.concatenate([np.array(CONSTANTS, dtype), *parts], 0)
+        table, self.table = self.table, self._blank()
+        table.steps = table.steps or [Step(unit_table.ORDINARY)]  # A loop needs a step.
+        self._answers = _evaluated(*table.arrays(self._count), values, inputs)
+        self._count = len(CONSTANTS)
+
+
+def _evaluated(
+    step_rows: np.ndarray, change_rows: np.ndarray, values: Array, inputs: Sequence[Scale]
+) -> tuple[Array, Array, Array]:
+    """The changed coefficients, and the levels and the unit of each row."""
+    steps, changes, dtype = Step(*step_rows.T), Change(*change_rows.T), values.dtype
+    own, logs = Step(*step_rows[changes.step].T), _level(values)
+    levels = _levels(steps, logs, [scale.levels for scale in inputs])
+    units = _suiting(levels)
+    for row, scale in enumerate(inputs, INPUT):
+        units = jnp.where(np.arange(len(levels)) == row, scale.unit, units)
+    exponents = _at(units, own.unit_in) * np.asarray(own.unit_power * changes.of_input, dtype)
     exponents += _at(units, own.unit_out) * np.asarray(changes.of_output, dtype)
     if np.any(steps.saturates):
         inner = _at(logs, own.inner) + _at(levels[:, 0], own.source)
@@ -136,16 +180,8 @@ def rescaled(
     squares = jnp.where(changes.squared == 1, values, 0) ** 2
     # Times a blank kernel any factor gives 0, but one that has overflowed would give NaN.
     useless = (squares == np.inf) & (_at(levels[:, 1], own.source) == -np.inf)
-    values = stored(jnp.where(useless, 0, jnp.where(changes.squared == 1, squares, values)))
-
-    def changed(leaf: Array, place: np.ndarray) -> Array:
-        if not table.changes[place, 1:].any():
-            return leaf  # A constant then stays one, and costs no derivative.
-        return lax.slice(values, (place.min(),), (place.max() + 1,)).reshape(place.shape)
-
-    row, unit, power = table.output
-    result = tree.unflatten(map(changed, leaves, places))
-    return _as_variances(result), Scale(levels[row], power * units[unit])
+    values = jnp.where(useless, 0, jnp.where(changes.squared == 1, squares, values))
+    return stored(values), levels, units
 
 
 def times(value: Array, exponent: Array) -> Array:
@@ -163,37 +199,36 @@ def _as_variances(program: Program) -> Program:
     return jax.tree.map(convert, program, is_leaf=lambda op: isinstance(op, ops.Weights))
 
 
-def _levels(steps: Step, logs: Array, given: Array) -> Array:
-    """A row for each of the table's, from the levels of the coefficients and of the input."""
-    dtype, count = logs.dtype, np.size(steps.source)
+def _levels(steps: Step, logs: Array, inputs: Sequence[Array]) -> Array:
+    """A row for each of the table's, from the levels of the coefficients and of the inputs."""
+    dtype, count, first_step = logs.dtype, np.size(steps.source), INPUT + len(inputs)
     places = steps.slope1, steps.slope2, steps.inner, steps.bias, steps.ntk_gain, steps.ntk_bias
-    slope1, slope2, inner, bias, ntk_gain, ntk_bias = jnp.unstack(_at(logs, np.stack(places)))
-    shift, loss = np.asarray(steps.shift, dtype), np.asarray(steps.loss, dtype) / LEVEL
-    outer = _total([slope1, slope2]) + shift
-    most = jnp.where(np.equal(steps.saturates, 1), outer, np.inf)
-    power = np.asarray(steps.power, dtype)
-    terms = stored(jnp.stack([outer + inner, most, bias, ntk_gain, ntk_bias, power, loss], 1))
+    terms = _at(logs, np.stack(places, 1))
+    constants = np.stack([steps.shift, steps.saturates, steps.power, steps.loss], 1).astype(dtype)
 
-    def advance(index: Array | int, levels: Array) -> Array:
-        def row(array: AnyArray, at: Array | int) -> Array:
-            return lax.dynamic_index_in_dim(array, at, keepdims=False)
+    # Unsigned indices, which cannot count from the end, take fewer steps to compile.
+    rows = np.stack([steps.source, steps.addend, first_step + np.arange(count)], 1).astype(
+        np.uint32
+    )
 
-        gain, most, bias, ntk_gain, ntk_bias, power, loss = jnp.unstack(row(terms, index))
-        source, addend = (row(levels, r[index] if count == 1 else row(r, index)) for r in rows)
-        source = power * source + jnp.where(_IS_LARGE, loss, 0)
-        large = source[0]
-        passed = source + jnp.fmin(gain, most - jnp.where(_IS_LARGE, large, source))
+    def advance(levels: Array, step: tuple[Array, Array, Array]) -> tuple[Array, None]:
+        slope1, slope2, inner, bias, ntk_gain, ntk_bias = jnp.unstack(step[0])
+        shift, saturates, power, loss = jnp.unstack(step[1])
+        *read, written = jnp.unstack(step[2])
+        source, addend = (lax.dynamic_index_in_dim(levels, row, keepdims=False) for row in read)
+        source = power * source + jnp.where(_IS_LARGE, loss / LEVEL, 0)
+        large, outer = source[0], _total([slope1, slope2]) + shift
+        most = jnp.where(saturates == 1, outer - jnp.where(_IS_LARGE, large, source), np.inf)
         added = jnp.where(_IS_NTK, ntk_bias, bias), jnp.where(_IS_NTK, large + ntk_gain, -np.inf)
-        total = _total([passed, addend, *added])
-        return lax.dynamic_update_index_in_dim(levels, total, FIRST_STEP + index, 0)
+        total = _total([source + jnp.fmin(outer + inner, most), addend, *added])
+        return lax.dynamic_update_index_in_dim(levels, total, written, 0), None
 
-    rows = np.asarray(steps.source), np.asarray(steps.addend)
-    start = np.zeros((FIRST_STEP + count, 3), dtype)
-    start[unit_table.BLANK] = -np.inf
-    levels = jnp.where(np.arange(len(start))[:, None] == INPUT, given[None], start)
-    if count == 1:
-        return stored(advance(0, levels))
-    return lax.fori_loop(0, count, advance, vary_like(levels, (levels, terms)))
+    numbers = np.arange(first_step + count)[:, None]
+    start = np.where(numbers == unit_table.BLANK, -np.inf, np.zeros(3)).astype(dtype)
+    levels = jnp.asarray(start)
+    for number, given in enumerate(inputs, INPUT):
+        levels = jnp.where(numbers == number, given[None], levels)
+    return lax.scan(advance, vary_like(levels, (levels, terms)), (terms, constants, rows))[0]
 
 
 def _suiting(levels: Array) -> Array:

@@ -77,7 +77,7 @@ MISTAKES = [
     (lambda: run(s.Conv(1, (3,))), ValueError, "one entry for each"),
     (lambda: run(D, POOL, diagonal_spatial=True), ValueError, "diagonal_spatial=False"),
     (lambda: run(D, x2=X[..., :1]), ValueError, "different feature shapes"),
-    (lambda: run(D, x2=[X]), TypeError, "nested alike"),
+    (lambda: run(D, x2=(X,)), TypeError, "nested alike"),
     (lambda: run(D, x2="ntk"), TypeError, "comes third"),
     (lambda: run(D, x2=X * 1j), TypeError, "complex"),
     (lambda: run(D, x2=np.ones(3)), ValueError, r"x2\[:, None\]"),

@@ -52,7 +52,9 @@ class Schedule:
         if self.places is None:
             return np.zeros(1, np.int32)
         count = len(unit_table.CONSTANTS) + sum(math.prod(shape) for _, shape in self.leaves)
-        rows, changes, _ = unit_table.table(self.places, count, self.spatial, ntk, True)
+        table = unit_table.Table(1, ntk)
+        table.redirect(table.chain(self.places, table.inputs[0], self.spatial), unit_table.ORDINARY)
+        rows, changes = table.arrays(count)
         return np.concatenate([[len(rows)], rows.ravel(), changes.ravel()], dtype=np.int32)
 
 

@@ -73,4 +73,4 @@ class Pointwise(Activation):
     def _rescaled(self, item: Scaled, place: str) -> Scaled | None:
         if self._power is None:
             return None
-        return Scaled(self._kernel(item.k, place), item.through(ops.Pointwise(self))[1])
+        return item.holding(self._kernel(item.k, place), item.through(ops.Pointwise(self))[1])

@@ -142,7 +142,7 @@ class Polynomial(Pointwise):
         An activation layer, with no params.
 
     Example:
-        >>> print(stax.Polynomial([1.0, 0.0, 2.0]).apply_fn((), np.array([-2.0, 0.0, 1.0])).round(2))
+        >>> print(stax.Polynomial([1.0, 0.0, 2.0]).apply_fn((), np.array([-2.0, 0.0, 1.0])))
         [9. 1. 3.]
     """
 

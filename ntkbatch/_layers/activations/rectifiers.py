@@ -51,7 +51,7 @@ class Rectifier(Activation):
         yield level(math.hypot(*self._slopes())) - 1
 
     def _rescaled(self, item: Scaled, place: str) -> Scaled:
-        return Scaled(self._kernel(item.k, place), item.through(self._lower(item.k))[1])
+        return item.holding(self._kernel(item.k, place), item.through(self._lower(item.k))[1])
 
 
 class ABRelu(Rectifier):

@@ -86,8 +86,8 @@ class Erf(Pointwise):
         yield from (level(self.b), level(self.a), level(self.c), -level(self.c))
 
     def _rescaled(self, item: Scaled, place: str) -> Scaled:
-        op, scale = item.through(self._lower(item.k))
-        return Scaled(self._replace(**vars(op))._kernel(item.k, place), scale)
+        op, value = item.through(self._lower(item.k))
+        return item.holding(self._replace(**vars(op))._kernel(item.k, place), value)
 
 
 class Sigmoid_like(Erf):

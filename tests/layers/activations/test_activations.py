@@ -129,7 +129,7 @@ def test_the_native_backend_declines_and_keeps_the_layers_before():
     with jax.default_device(jax.devices("cpu")[0]):
         with pytest.raises(ValueError, match="no rule for Gabor"):
             kernel_fn(x, backend="native")
-        assert kernel_fn._traits(x).backend == "native"
+        assert kernel_fn._traits(x).backend == "native+reference"
 
 
 def test_a_new_layer_shares_no_program_even_for_the_same_function():
