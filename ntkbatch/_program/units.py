@@ -211,7 +211,7 @@ def _levels(steps: Step, logs: Array, inputs: Sequence[Array]) -> Array:
         np.uint32
     )
 
-    def advance(levels: Array, step: tuple[Array, Array, Array]) -> tuple[Array, None]:
+    def advance(levels: Array, step: tuple[AnyArray, ...]) -> tuple[Array, None]:
         slope1, slope2, inner, bias, ntk_gain, ntk_bias = jnp.unstack(step[0])
         shift, saturates, power, loss = jnp.unstack(step[1])
         *read, written = jnp.unstack(step[2])
