@@ -18,7 +18,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from ntkbatch._core.hints import stored, vary_like
-from ntkbatch._core.types import Shape
+from ntkbatch._core.types import AnyArray, Shape
 from ntkbatch._program import ops, unit_table
 from ntkbatch._program.ops import Program
 from ntkbatch._program.unit_table import CONSTANTS, INPUT, LEVEL, Change, Step, Value
