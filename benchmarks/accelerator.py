@@ -21,7 +21,7 @@ def measure(workload, backend, count):
     sets = jax.device_put(workload.inputs(count, count))
     call = timing.function(workload, backend)
     corner = np.asarray(call(*sets)[:2, :2])
-    return min(timing.seconds(call, *sets) for _ in range(3)) / count**2, corner
+    return np.median([timing.seconds(call, *sets) for _ in range(3)]) / count**2, corner
 
 
 def exact_corner(workload):

@@ -5,7 +5,7 @@
 The peak is that of a loop of independent multiply-adds on every core, compiled for this machine.
 Work is counted from the kernels' formulas: a multiply-add is two operations, and an addition,
 product, quotient or root is one. Comparisons, per-example work, input products of images and
-pooling count as nothing. Each figure is the best of several runs.
+pooling count as nothing. A kernel's rate is the median of several runs.
 """
 
 import concurrent.futures
@@ -78,10 +78,11 @@ def peak(probe):
 
 def rate(name):
     workload = WORKLOADS[name]
-    n1, n2 = _SIZES.get(name, workload.sizes["native"])
+    n1, n2 = _SIZES.get(name, workload.size)
     sets = jax.device_put(workload.inputs(n1, n2))
     call = jax.jit(functools.partial(workload.network(stax).kernel_fn, get="ntk", backend="native"))
-    seconds = min(timing.seconds(call, *sets) for _ in range(_RUNS + 1))
+    timing.finished(call, *sets)
+    seconds = np.median([timing.seconds(call, *sets) for _ in range(_RUNS)])
     return n1 * n2 * _OPERATIONS[name] / seconds
 
 

@@ -52,7 +52,7 @@ def measure(stax, workload, tile):
         times.append(time.perf_counter() - start)
     return {
         "tile": tile,
-        "entry_seconds": min(times) / np.prod(tile),
+        "entry_seconds": np.median(times) / np.prod(tile),
         "compile_seconds": compile_seconds,
         "values": np.hstack([np.ravel(leaf) for leaf in jax.tree.leaves(values)]),
     }

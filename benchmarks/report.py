@@ -34,8 +34,8 @@ def markdown(results):
             if peers
             else "Set NTKBATCH_PEER_PYTHON to compare with neural-tangents (NT)."
         )
-        header = "Workload", "Backend", "Size", "ms per entry", "NT", "NT's tile", "Speed-up"
-        header += "Target", "First call, s", "NT's, s", "Difference"
+        header = "Workload", "Backend", "Size", "ms per entry", "NT, ms", "NT's tile", "Speed-up"
+        header += "First call, s", "NT's, s", "Difference"
         parts.append(_table(header, map(_workload_cells, rows)))
     if rows := results["ratios"]:
         cells = {}
@@ -51,7 +51,6 @@ def markdown(results):
 
 def _workload_cells(row):
     compared = "peer" in row
-    missed = compared and row["speedup"] < row["target"]
     return (
         f"`{row['workload']}`",
         BACKENDS[row["backend"]],
@@ -60,7 +59,6 @@ def _workload_cells(row):
         _number(row["peer_entry_seconds"] * 1e3) if compared else "",
         "x".join(map(str, row.get("peer_tile", ()))),
         f"{_number(row['speedup'])}x" if compared else "",
-        f"{row['target']}x" + ", missed" * missed,
         _number(row["first_call_seconds"]),
         _number(row.get("peer_first_call_seconds")),
         f"{row['difference']:.0e}" if compared else "",

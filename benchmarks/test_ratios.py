@@ -11,6 +11,8 @@ import pytest
 import timing
 from workloads import FAMILIES, WORKLOADS, mlp
 
+import ntkbatch as nb
+from ntkbatch import stax
 from ntkbatch._core import compat
 
 pytestmark = pytest.mark.parametrize("backend", ["native", "xla"])
@@ -21,7 +23,7 @@ families = pytest.mark.parametrize("name", FAMILIES)
 def usual(name, backend):
     """The call that the others are compared with, warm, and its inputs."""
     family = FAMILIES[name]
-    call, sets = timing.function(family, backend), family.inputs(*family.sizes[backend])
+    call, sets = timing.function(family, backend), family.inputs(*family.size)
     sets = jax.device_put(sets)
     timing.finished(call, *sets)
     return call, *sets
@@ -38,9 +40,9 @@ def compare(benchmark, record, backend):
             timing.finished,
             numerator,
             setup=lambda: below.append(timing.seconds(*denominator)),
-            rounds=2,
+            rounds=5,
         )
-        value = scale * benchmark.stats["min"] / min(below)
+        value = scale * benchmark.stats["median"] / np.median(below)
         record("ratios", {"ratio": ratio, "workload": name, "backend": backend, "value": value})
 
     return run
@@ -104,13 +106,43 @@ def test_input_product(compare, backend):
     compare("kernel / input matmul alone", "dense", usual("dense", backend), product)
 
 
-def test_depth(benchmark, record, backend):
-    def first_call(depth):
-        workload = WORKLOADS["dense"]._replace(network=mlp("Relu", depth))
-        return timing.seconds(timing.function(workload, backend), *workload.inputs(32, 32))
+@pytest.fixture
+def first_calls(benchmark, record, backend):
+    """Times in turn the first calls of two functions, each made anew with nothing compiled."""
 
-    first_call(5)  # Whatever a process does only once.
-    shallow = first_call(10)
-    value = benchmark.pedantic(first_call, (1000,), rounds=1) / shallow
-    ratio = "first call, 1,000 layers / 10 layers"
-    record("ratios", {"ratio": ratio, "workload": "dense", "backend": backend, "value": value})
+    def run(ratio, name, numerator, denominator):
+        def first_call(make):
+            timing.forget_programs()
+            return timing.seconds(make(), *sets)
+
+        sets = FAMILIES[name].inputs(32, 32)
+        first_call(denominator)  # Whatever a process does only once.
+        times = benchmark.pedantic(
+            lambda: [(first_call(numerator), first_call(denominator)) for _ in range(5)], rounds=1
+        )
+        value = np.divide(*np.median(times, axis=0))
+        record("ratios", {"ratio": ratio, "workload": name, "backend": backend, "value": value})
+
+    return run
+
+
+def test_depth(first_calls, backend):
+    def deep(depth):
+        workload = WORKLOADS["dense"]._replace(network=mlp("Relu", depth))
+        return lambda: timing.function(workload, backend)
+
+    first_calls("first call, 1,000 layers / 10 layers", "dense", deep(1000), deep(10))
+
+
+@families
+def test_traced_weights(first_calls, name, backend):
+    def ntk(W_std, x1, x2):
+        kernel_fn = nb.batch(FAMILIES[name].network(stax, W_std).kernel_fn, progress=False)
+        return kernel_fn(x1, x2, "ntk", backend=backend)
+
+    first_calls(
+        "first call under `jit`, traced / constant `W_std`",
+        name,
+        lambda: functools.partial(jax.jit(ntk), 1.4),
+        lambda: jax.jit(functools.partial(ntk, 1.4)),
+    )

@@ -11,8 +11,6 @@ import pytest
 import timing
 from workloads import W_STDS, WORKLOADS
 
-from ntkbatch._core import cache
-
 # The peer's own float32 is off by up to about 4e-4 on pooled networks.
 AGREEMENT = 2e-3
 
@@ -39,25 +37,21 @@ def peer(tmp_path_factory):
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_workload(benchmark, peer, record, name, backend):
     workload = WORKLOADS[name]
-    n1, n2 = workload.sizes[backend]
+    n1, n2 = workload.size
     x1, x2 = jax.device_put(workload.inputs(n1, n2))
-    entries = n1 * n2
-    if workload.task == "sweep":
-        x2, entries = None, entries * len(W_STDS)
+    entries = n1 * n2 * (len(W_STDS) if workload.task == "sweep" else 1)
 
     # An earlier benchmark may have compiled this network, and the first call is to include that.
-    cache._by_structure.clear()
-    jax.clear_caches()
+    timing.forget_programs()
     call = timing.function(workload, backend)
     first = timing.seconds(call, x1, x2)
-    values = benchmark.pedantic(timing.finished, (call, x1, x2), rounds=3 if first < 4 else 2)
+    values = benchmark.pedantic(timing.finished, (call, x1, x2), rounds=5 if first < 2 else 3)
     row = {
         "workload": name,
         "backend": backend,
         "size": [n1, n2],
-        "entry_seconds": benchmark.stats["min"] / entries,
+        "entry_seconds": benchmark.stats["median"] / entries,
         "first_call_seconds": first,
-        "target": workload.targets[backend],
     }
     if workload.task == "gradient":
         memory = call.lower(x1, x2).compile().memory_analysis()

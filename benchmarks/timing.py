@@ -6,6 +6,7 @@ prints the seconds that one warm call takes on that many cores.
 """
 
 import os
+import statistics
 import sys
 import time
 
@@ -14,6 +15,7 @@ from workloads import FAMILIES, W_STDS
 
 import ntkbatch as nb
 from ntkbatch import stax
+from ntkbatch._core import cache
 
 SWEEP_LIMIT = "64MiB"
 GRADIENT_LIMIT = 256 * 2**20
@@ -36,6 +38,11 @@ def function(workload, backend, get="ntk"):
     return batched()
 
 
+def forget_programs():
+    cache._by_structure.clear()
+    jax.clear_caches()
+
+
 def finished(call, *arguments):
     return jax.block_until_ready(call(*arguments))
 
@@ -50,5 +57,6 @@ if __name__ == "__main__":
     family, backend, cores = FAMILIES[sys.argv[1]], sys.argv[2], int(sys.argv[3])
     # Before JAX starts a backend, which sizes its thread pool from this.
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
-    call, sets = function(family, backend), jax.device_put(family.inputs(*family.sizes[backend]))
-    print(min(seconds(call, *sets) for _ in range(3)))
+    call, sets = function(family, backend), jax.device_put(family.inputs(*family.size))
+    finished(call, *sets)
+    print(statistics.median(seconds(call, *sets) for _ in range(3)))

@@ -13,12 +13,10 @@ class Workload(NamedTuple):
     network: Callable
     """From `stax` and `W_std` to the network."""
     example: tuple[int, ...]
-    sizes: dict[str, tuple[int, int]]
-    """The numbers of examples for each of our backends."""
+    size: tuple[int, int]
+    """The numbers of examples in the two sets."""
     tiles: tuple[tuple[int, ...], ...]
     """The tiles to try for neural-tangents. In a sweep, the third side counts values of W_std."""
-    targets: dict[str, float]
-    """The speed-up aimed at for each backend."""
     task: str = "kernel"
 
     def inputs(self, n1, n2):
@@ -79,54 +77,32 @@ def resnet(readout):
     return network
 
 
-def _each(native, xla):
-    return {"native": native, "xla": xla}
-
-
-def _square(native, xla):
-    return _each((native, native), (xla, xla))
-
-
 _DENSE_TILES = ((256, 256), (512, 512), (1024, 1024), (4096, 4096))
 _FLAT_TILES = ((8, 8), (16, 16), (40, 40))
 _POOLED_TILES = ((2, 2), (4, 4))
 _SMALL_CNN = cnn("Relu", "GlobalAvgPool", 3, dense=True)
 
 WORKLOADS = {
-    "dense": Workload(mlp("Relu"), (784,), _square(4096, 4096), _DENSE_TILES, _each(15, 8)),
-    "flat": Workload(cnn("Relu", "Flatten"), CIFAR, _square(256, 96), _FLAT_TILES, _each(60, 5)),
-    "pooled": Workload(
-        cnn("Relu", "GlobalAvgPool"), CIFAR, _square(16, 4), ((1, 1), (3, 3)), _each(1000, 25)
-    ),
-    "myrtle5": Workload(myrtle(2, 1, 1), CIFAR, _square(32, 10), _POOLED_TILES, _each(400, 10)),
-    "myrtle10": Workload(myrtle(3, 3, 3), CIFAR, _square(32, 8), _POOLED_TILES, _each(400, 10)),
-    "resnet_flat": Workload(resnet("Flatten"), CIFAR, _square(256, 256), _FLAT_TILES, _each(30, 3)),
-    "resnet_pooled": Workload(
-        resnet("GlobalAvgPool"), CIFAR, _square(32, 6), ((1, 1), (3, 3)), _each(200, 10)
-    ),
-    "dense_erf": Workload(mlp("Erf"), (784,), _square(4096, 4096), _DENSE_TILES, _each(8, 2)),
-    "flat_erf": Workload(cnn("Erf", "Flatten"), CIFAR, _square(256, 96), _FLAT_TILES, _each(25, 2)),
+    "dense": Workload(mlp("Relu"), (784,), (4096, 4096), _DENSE_TILES),
+    "flat": Workload(cnn("Relu", "Flatten"), CIFAR, (256, 256), _FLAT_TILES),
+    "pooled": Workload(cnn("Relu", "GlobalAvgPool"), CIFAR, (16, 16), ((1, 1), (3, 3))),
+    "myrtle5": Workload(myrtle(2, 1, 1), CIFAR, (32, 32), _POOLED_TILES),
+    "myrtle10": Workload(myrtle(3, 3, 3), CIFAR, (32, 32), _POOLED_TILES),
+    "resnet_flat": Workload(resnet("Flatten"), CIFAR, (256, 256), _FLAT_TILES),
+    "resnet_pooled": Workload(resnet("GlobalAvgPool"), CIFAR, (16, 16), ((1, 1), (3, 3))),
+    "dense_erf": Workload(mlp("Erf"), (784,), (4096, 4096), _DENSE_TILES),
+    "flat_erf": Workload(cnn("Erf", "Flatten"), CIFAR, (256, 256), _FLAT_TILES),
     "sweep": Workload(
-        _SMALL_CNN,
-        (8, 8, 1),
-        _square(256, 48),
-        ((8, 8, 1), (8, 32, 1), (32, 32, 1), (8, 8, 8)),
-        _each(200, 10),
-        task="sweep",
+        _SMALL_CNN, (8, 8, 1), (64, 64), ((8, 8, 1), (8, 32, 1), (32, 32, 1), (8, 8, 8)), "sweep"
     ),
     "gradient": Workload(
-        _SMALL_CNN,
-        (16, 16, 3),
-        _each((10, 100), (10, 100)),
-        ((2, 4), (5, 10), (10, 10)),
-        _each(5, 5),
-        task="gradient",
+        _SMALL_CNN, (16, 16, 3), (10, 100), ((2, 4), (5, 10), (10, 10)), "gradient"
     ),
 }
 
 # For comparisons of a backend with itself, which need many examples of each kind of network.
 FAMILIES = {
     "dense": WORKLOADS["dense"],
-    "flat": WORKLOADS["flat"],
-    "small_pooled": Workload(_SMALL_CNN, (8, 8, 1), _square(384, 96), (), {}),
+    "flat": WORKLOADS["flat"]._replace(size=(128, 128)),
+    "small_pooled": Workload(_SMALL_CNN, (8, 8, 1), (192, 192), ()),
 }
