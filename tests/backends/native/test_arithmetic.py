@@ -133,3 +133,15 @@ def test_any_bad_coefficient_gives_nan(name):
         return native.kernels(tree.unflatten(list(values)), examples(2, shape), None, ntk=True)
 
     assert np.isnan(jax.jit(jax.vmap(run))(sets)).all()
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("name", NETWORKS)
+def test_parallel_patches_in_float64(name, instruction_sets):
+    """Multiples of an image, and images of lone dots that differ in height."""
+    x, dots = examples(1, (6, 6, 1)).astype(float), np.zeros((2, 6, 6, 1))
+    dots[:, 0, 0, 0], dots[:, 5, 5, 0] = (0.3, 0.7), (1.1, 0.9)
+    x = np.concatenate([x, 1.5 * x, 3 * x, dots])
+    program = NETWORKS[name](conv(b=0), dense(b=0))
+    for _ in instruction_sets():
+        check(program, x, None, 1e-9)

@@ -84,14 +84,18 @@ struct ImageSteps {
     auto second = [&](int column) { return table.template load2<N>(column * pixels, stride); };
     P k = fma(cell.part[One::kK], f.w_var, f.b_var), g = T(0), t = T(0);
     if (Ntk) {
-      g = cell.part[One::kG] * f.w_var;
+      g = cell.part[One::kG] * (sizeof(T) < sizeof(double) ? f.w_var : f.short_w_var);
       P own = R == kTiedRule ? k : fma(cell.part[One::kK], f.ntk_gain, f.ntk_bias);
       t = fma(cell.part[One::kT], f.w_var, own);
     }
     if (R == kLinearRule) return {k, g, t, T(0), T(0)};
 
     P root1 = first(kRoot), root2 = second(kRoot), mismatch = (root1 - root2) * (root1 - root2);
-    P half_p = root1 * root2, gap = fma(half_p, T(2), is_acute(R) ? -k : -abs(k));  // p - |K|
+    P half_p = root1 * root2;
+    if (R == kGuardedRule) {  // The rest takes a variance of 0 for an angle of 0.
+      k = if_less(T(0), half_p, k, T(0)), t = if_less(T(0), half_p, t, t * (1 - f.m_pi / 2));
+    }
+    P gap = fma(half_p, shortened<T>(2, 16), is_acute(R) ? -k : -abs(k));  // p - |K|
     if (Ntk && is_rectifier(R) && !is_acute(R)) {  // Parallel patches are common in the input.
       gap = if_less(gap, half_p * (6 * Number<T>::kEpsilon), T(0), gap);
     }
@@ -103,8 +107,7 @@ struct ImageSteps {
       if (Ntk) g = if_less(T(0), g, T(__builtin_inf()), g);  // Known only for identical patches.
       return {moments.value, g, t * moments.slope, T(0), T(0)};
     }
-    P x = gap / half_p;
-    return {k, g, t, gap, R == kGuardedRule ? if_less(T(0), half_p, x, T(2)) : x};
+    return {k, g, t, gap, gap / half_p};
   }
 
   template <Rule R, int N>

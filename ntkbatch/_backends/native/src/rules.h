@@ -42,6 +42,14 @@ NTKBATCH_INLINE void with_rule(Rule rule, const Visit& visit) {
   }
 }
 
+// Between parallel patches p - K is all rounding error, whose root would be an angle of 1e-8 in
+// float64. Taking the larger term a little short leaves it negative, which counts as 0, at no cost.
+// float32 has no digits to spare for that.
+template <class T>
+constexpr T shortened(double factor, int roundings) {
+  return sizeof(T) < sizeof(double) ? factor : factor * (1 - roundings * Number<double>::kEpsilon);
+}
+
 // A step's numbers. The window's size and the activation's gain are folded into the affine part.
 // With cos t = K / p and m = (a - b)^2 / (pi (a^2 + b^2)), that leaves of a rectifier
 //   K' = K + m p (sin t - t cos t),  T' = T (1 - m t),  q' = q     (Cho and Saul 2009)
@@ -49,6 +57,7 @@ NTKBATCH_INLINE void with_rule(Rule rule, const Visit& visit) {
 template <class T>
 struct Factors {
   T w_var, b_var, ntk_gain, ntk_bias;
+  T short_w_var;
   T angle[sizeof Series<T>::kAngle / sizeof(T)];  // times m
   T bend[sizeof Series<T>::kBend / sizeof(T)];    // times 2 m
   T m_pi;
@@ -95,14 +104,14 @@ T prepare(const Header* header, const Stored* set, Factors<T>* factors) {
     f.rule = kLinearRule;
     if (step.activation == kRelu) {
       double a = parameters[0], b = parameters[1], mean = (a * a + b * b) / 2;
-      double m = mean > 0 ? (a - b) * (a - b) / (2 * kPi * mean) : 0;
+      double m_pi = mean > 0 ? (a - b) * (a - b) / (2 * mean) : 0, m = m_pi / kPi;
       for (unsigned i = 0; i < sizeof f.angle / sizeof(T); ++i) {
         f.angle[i] = m * Series<T>::kAngle[i];
       }
       for (unsigned i = 0; i < sizeof f.bend / sizeof(T); ++i) {
         f.bend[i] = 2 * m * Series<T>::kBend[i];
       }
-      f.m_pi = m * kPi, gain *= mean;
+      f.m_pi = m_pi, gain *= mean;
       f.rule = header->wants_ntk && !vanishes ? kGuardedRule : stays_acute ? kAcuteRule : kReluRule;
       stays_acute |= a * b <= 0;
     } else if (step.activation >= kListed) {
@@ -121,6 +130,7 @@ T prepare(const Header* header, const Stored* set, Factors<T>* factors) {
     double per_tap = gain / (double(step.slide[0].size) * step.slide[1].size);
     f.w_var = w_var * per_tap, f.ntk_gain = ntk_gain * per_tap;
     f.b_var = b_var * gain, f.ntk_bias = ntk_bias * gain;
+    f.short_w_var = shortened<T>(w_var * per_tap, 64);
   }
   return fault;
 }

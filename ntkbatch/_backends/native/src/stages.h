@@ -222,7 +222,8 @@ class Stages {
       record[stage.variances] = sum.k, record[stage.variances + 1] = sum.k_low;
     } else if (Ntk && stage.variances >= 0) {
       auto q = table.at(stage.variances, stage.variances);
-      g = (q.load1(0) - sum.k) + (q.load2(0) - sum.k);
+      constexpr T kOne = shortened<T>(1, 8);
+      g = (q.load1(0) * kOne - sum.k) + (q.load2(0) * kOne - sum.k);
       g = max(T(0), (g + (q.load1(1) - sum.k_low) + (q.load2(1) - sum.k_low)) * T(0.5));
       // Errors average out over all pairs of positions. Flatten's own sum of G, if known, has none.
       V least_g = sum.k * T(before.sink == kMeanOfAll ? kLeastGap / 20 : kLeastGap);
@@ -260,7 +261,7 @@ class Stages {
         T share = row_scale * weight(1, h, j);
         V k = from[0] * share, g = T(__builtin_inf());
         if (Ntk && stage.variances >= 0) {
-          g = fma(row.load1(j) + row.load2(j), T(0.5), -k);
+          g = fma(row.load1(j) + row.load2(j), shortened<T>(0.5, 8), -k);
           g = if_less(T(0), apart, max(T(0), g), T(0));
           total_k += k, total_g += g;
         }
