@@ -46,6 +46,8 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # Identical examples must cancel exactly, so only the multiply-adds written as such are fused.
 add_compile_options(-ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall -Wextra)
+# The wheel is manylinux2014, so the library may ask the system for nothing newer.
+add_compile_options(-fno-sized-deallocation -include "${sources}/old_glibc.h")
 if(NTKBATCH_SANITIZE)
   add_compile_definitions(NTKBATCH_SANITIZE)
   add_compile_options(-Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)

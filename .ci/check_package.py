@@ -14,14 +14,15 @@ def archives(root, sdist, wheel):
     command = ["git", "-C", root, "ls-files", "--cached", "--others", "--exclude-standard"]
     sources = set(subprocess.check_output([*command, *shipped], text=True).splitlines())
     with tarfile.open(sdist) as archive:
-        found = {member.name.partition("/")[2] for member in archive if member.isfile()}
-    assert found == {*sources, "PKG-INFO"}, found ^ sources
+        contents = {member.name.partition("/")[2] for member in archive if member.isfile()}
+    assert contents == {*sources, "PKG-INFO"}, contents ^ sources
 
+    assert "manylinux_2_17" in pathlib.Path(wheel).name, wheel
     package = {name for name in sources if name.startswith("ntkbatch/") and "/src/" not in name}
     with zipfile.ZipFile(wheel) as archive:
-        found = {name for name in archive.namelist() if ".dist-info/" not in name}
+        contents = {name for name in archive.namelist() if ".dist-info/" not in name}
     expected = {*package, "ntkbatch/py.typed", "ntkbatch/_backends/native/libntkbatch.so"}
-    assert {name for name in found if not name.endswith("/")} == expected, found ^ expected
+    assert {name for name in contents if not name.endswith("/")} == expected, contents ^ expected
 
 
 def installed(backend):

@@ -1,6 +1,8 @@
 // The calling thread, and whichever of XLA's pool threads are free to help it.
 #pragma once
 
+#include <pthread.h>
+
 #include <atomic>
 #include <condition_variable>
 #include <memory>
@@ -35,9 +37,10 @@ class FlushSubnormals {
 class PoolTeam : public Team {
  public:
   PoolTeam(const xla::CallFrame& frame, int workers) : Team{&PoolTeam::share} {
-    if (workers > 1) board_ = std::make_shared<Board>();
+    if (workers > 1) board_.reset(new Board);
     for (int worker = 1; worker < workers; ++worker) {
-      auto* helper = new Helper{board_, worker};
+      ++board_->owners;
+      auto* helper = new Helper{Owned(board_.get()), worker};
       xla::Schedule request{sizeof request, nullptr, frame.ctx, &PoolTeam::help, helper};
       if (xla::Error* error = frame.api->schedule(&request)) {  // There is no pool.
         xla::DestroyError destroy{sizeof destroy, nullptr, error};
@@ -64,7 +67,7 @@ class PoolTeam : public Team {
     std::mutex mutex;
     std::condition_variable changed;
     std::atomic<Index> round{0}, next{0};
-    std::atomic<int> helping{0};
+    std::atomic<int> helping{0}, owners{1};
     const std::thread::id caller = std::this_thread::get_id();
     bool open = false, closed = false;
     Index tasks = 0;
@@ -82,13 +85,22 @@ class PoolTeam : public Team {
     std::unique_lock<std::mutex> await(Ready ready) {
       for (int spin = 0; spin < 400 && !ready(); ++spin) std::this_thread::yield();
       std::unique_lock<std::mutex> lock(mutex);
-      changed.wait(lock, ready);
+      // Not `changed.wait`, which needs the C++ library of GCC 12 once it is built with it.
+      while (!ready()) pthread_cond_wait(changed.native_handle(), mutex.native_handle());
       return lock;
     }
   };
 
+  // Not `std::shared_ptr`, which needs glibc 2.32 once it is built with it.
+  struct Release {
+    void operator()(Board* board) const {
+      if (--board->owners == 0) delete board;
+    }
+  };
+  using Owned = std::unique_ptr<Board, Release>;
+
   struct Helper {
-    std::shared_ptr<Board> board;
+    Owned board;
     int worker;
   };
 
@@ -130,7 +142,7 @@ class PoolTeam : public Team {
     }
   }
 
-  std::shared_ptr<Board> board_;
+  Owned board_;
 };
 
 }  // namespace ntkbatch
