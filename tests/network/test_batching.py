@@ -139,3 +139,11 @@ def test_layers_that_couple_examples_are_not_tiled(layer):
     kernel_fn, x = stax.serial(stax.Dense(1), layer).kernel_fn, X[:, 0]
     assert "serial[1]" in kernel_fn._traits(x).obstacle
     assert_close(nb.batch(kernel_fn)(x, None, "ntk"), kernel_fn(x, None, "ntk"), 1e-6)
+
+
+@pytest.mark.parametrize("later", [stax.LayerNorm(), stax.Dropout(0.5)], ids=repr)
+def test_the_plan_of_a_network_that_is_fused_in_part_says_so(later):
+    network = stax.serial(stax.Dense(1), later, stax.Dense(1), stax.Relu())
+    plan = nb.batch(network.kernel_fn, device_count=1).plan(np.ones((4, 3)), None, "ntk")
+    assert plan.backend == "native+reference"
+    assert f"from {type(later).__name__} at serial[1] on" in plan.reason

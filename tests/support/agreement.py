@@ -3,6 +3,8 @@
 import jax
 import numpy as np
 
+from ntkbatch._backends import dispatch
+
 TOLERANCE = {"float32": 1e-5, "float64": 1e-9}
 
 
@@ -51,7 +53,7 @@ def entry_scales(array):
 def serving(kernel_fn, *args, **options):
     """The backends that can serve this call here. The reference rules always can."""
     found = ["reference"]
-    for backend in ("xla", "native"):
+    for backend in reversed(dispatch.BACKENDS):
         try:
             kernel_fn._traits(*args, backend=backend, **options)
         except ValueError as error:

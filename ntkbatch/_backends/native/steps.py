@@ -174,7 +174,8 @@ class Reader:
 
     def _activate(self, op: ops.Op, counts: Shape, turn: int) -> None:
         """Ends the last step with an activation."""
-        step, rule = self.stages[-1].steps[-1], op
+        step = self.stages[-1].steps[-1]
+        rule: ops.Op | ops.Formula = op
         if isinstance(op, ops.Pointwise):
             (step.gain,), rule = self._locate(op.gain, counts, turn), op.rule
         places = self._locate(rule, counts, turn)
