@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import types
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -163,9 +164,25 @@ def auto_axes(
     function: Callable[_Arguments, _Tree], out_sharding: object
 ) -> Callable[_Arguments, _Tree]:
     """`function` with the axes of an explicit mesh left to the compiler."""
-    name = "jax.sharding" if hasattr(jax.sharding, "auto_axes") else "jax.experimental.shard"
     keyword = "out_sharding" if jax.__version_info__ >= (0, 6, 1) else "out_shardings"
-    return importlib.import_module(name).auto_axes(function, **{keyword: out_sharding})
+    return _explicit_sharding().auto_axes(function, **{keyword: out_sharding})
+
+
+def reshard(array: jax.Array, sharding: Sharding) -> jax.Array:
+    """`array` with `sharding`, on an explicit mesh, as a part of its type."""
+    return _explicit_sharding().reshard(array, sharding)
+
+
+def _explicit_sharding() -> types.ModuleType:
+    name = "jax.sharding" if hasattr(jax.sharding, "auto_axes") else "jax.experimental.shard"
+    return importlib.import_module(name)
+
+
+def no_abstract_mesh() -> contextlib.AbstractContextManager[object]:
+    """Traces as if there were no `jax.set_mesh`, so that the jaxpr can run on any devices."""
+    if not has_ambient_mesh() or is_per_device() or not hasattr(jax.sharding, "use_abstract_mesh"):
+        return contextlib.nullcontext()
+    return jax.sharding.use_abstract_mesh(AbstractMesh((), ()))
 
 
 def in_like_shard_map(function: Callable[..., _Tree]) -> Callable[..., _Tree] | None:

@@ -1,8 +1,10 @@
 """`sweep`: the kernels of a family of networks, over a grid of hyperparameters."""
 
 import dataclasses
+import functools
 import inspect
 import itertools
+import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -10,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import Sharding
 
 from ntkbatch._core import arrays, compat
 from ntkbatch._core.division import even_piece
@@ -20,6 +21,7 @@ from ntkbatch._core.types import AnyArray, PyTree, Shape, TreeDef
 from ntkbatch._engine.batch import batch, tiler_of
 from ntkbatch._engine.disk import writing
 from ntkbatch._engine.jobs import derived, transfer
+from ntkbatch._engine.loops import mesh
 from ntkbatch._engine.planning import planner
 from ntkbatch._engine.running import execution
 from ntkbatch._engine.tiler import Tiler
@@ -31,6 +33,7 @@ _KEPT_SHARE, _MOST_KEPT_BYTES = 0.25, 2**28
 _KERNEL_OPTIONS = ("backend", "compute_dtype")
 _KEYWORDS = (*list(inspect.signature(batch).parameters)[1:], "reduce", "get", *_KERNEL_OPTIONS)
 KernelFn: TypeAlias = Callable[..., object]
+Placer: TypeAlias = Callable[[AnyArray], AnyArray]
 Arguments: TypeAlias = tuple[object, ...]
 """What every point's kernel function is called with: x1, x2 and `get`."""
 
@@ -80,7 +83,8 @@ def sweep(
     check_keywords("sweep", batch_options, _KEYWORDS)
     added = {name: batch_options.pop(name) for name in _KERNEL_OPTIONS if name in batch_options}
     first = dataclasses.replace(tiler_of(batch(functions[0], **batch_options)), added=added)
-    args = arrays.as_examples(x1, "x1"), arrays.as_examples(x2, "x2"), get
+    one_input = isinstance(first.function, KernelFunction) and first.function._takes_one_input
+    args = arrays.as_examples(x1, "x1", one_input), arrays.as_examples(x2, "x2", one_input), get
     if first.out is not None:
         if reduce is not None:
             raise ValueError("`out=` keeps every kernel and `reduce` none. Give one of the two.")
@@ -89,8 +93,8 @@ def sweep(
     groups = _groups(functions)
     if reduce is None and len(groups) == 1 and _can_map(first, args):
         return _unflattened(_mapped(first, _stacked(functions), args), shape)
-    shardings = None if reduce or compat.is_tracing() else _places(first, args, len(functions))
-    return _unflattened(_in_parts(first, functions, groups, args, reduce).result(shardings), shape)
+    places = [] if reduce or compat.is_tracing() else _places(first, args, len(functions))
+    return _unflattened(_in_parts(first, functions, groups, args, reduce).result(places), shape)
 
 
 def _axes(grid: Mapping[str, Iterable[object]]) -> dict[str, list[object]]:
@@ -99,7 +103,9 @@ def _axes(grid: Mapping[str, Iterable[object]]) -> dict[str, list[object]]:
         raise TypeError(f"`grid` must map keywords to their values, as in {example}.")
     axes = {}
     for name, values in grid.items():
-        if arrays.is_array(values) and not isinstance(values, jax.core.Tracer):
+        if isinstance(values, jax.Array) and isinstance(values, jax.core.Tracer):
+            values = transfer.unsharded(values)
+        elif arrays.is_array(values):
             values = np.asarray(values).tolist()  # Python numbers, which can also be depths.
         if isinstance(values, str) or not np.iterable(values):
             raise TypeError(f"grid[{name!r}] must be a sequence of values, as in {example}.")
@@ -165,15 +171,18 @@ def _mapped(batched: Tiler, stack: _Stack, args: Arguments) -> object:
     )
 
 
-def _places(batched: Tiler, args: Arguments, count: int) -> list[Sharding]:
-    """Where the kernels of `count` points will lie. Raises if they would not fit there."""
+def _places(batched: Tiler, args: Arguments, count: int) -> list[Placer]:
+    """What puts the kernels of `count` points in place. Raises if they would not fit there."""
     bound = batched.bind(args, {})
     one = bound.tiled.job
     job = derived.mapped(one, count, (False,) * len(one.inputs))
     execution.require_host_room(job)
     if not job.options.store_on_device:
-        return [compat.on_device(jax.local_devices(backend="cpu")[0])] * len(job.outputs)
-    return planner.result_shardings(job, bound.operands)
+        return [transfer.to_host] * len(job.outputs)
+    shardings = planner.result_shardings(job, bound.operands)
+    if (ambient := mesh.context_mesh(bound.operands)) is not None:
+        shardings = [mesh.moved_to(ambient, sharding) for sharding in shardings]
+    return [functools.partial(transfer.placed, sharding=sharding) for sharding in shardings]
 
 
 def _in_parts(
@@ -219,8 +228,9 @@ def _add_part(
     if reduce is None:
         results.add(list(functions), kernels)
         return
+    kernels = jax.tree.map(_free_to_cut, kernels)
     for position, index in enumerate(functions):
-        results.add_one(index, reduce(jax.tree.map(lambda k, i=position: k[i], kernels)))
+        results.add_one(index, reduce(jax.tree.map(operator.itemgetter(position), kernels)))
 
 
 def _rolled(
@@ -270,27 +280,35 @@ class _Results:
             )
         for position, (total, leaf) in enumerate(zip(self._totals, leaves, strict=True)):
             if isinstance(leaf, jax.core.Tracer) or isinstance(total, jax.Array):
-                total = jnp.asarray(total).at[np.array(indices)].set(leaf)
+                total = jnp.asarray(total).at[np.array(indices)].set(transfer.unsharded(leaf))
             else:
                 total = total.astype(np.result_type(total, leaf.dtype), copy=False)
-                total[indices] = transfer.to_host(leaf) if isinstance(leaf, jax.Array) else leaf
+                total[indices] = transfer.to_numpy(leaf)
             self._totals[position] = total
 
-    def result(self, shardings: Sequence[Sharding | None] | None) -> object:
-        def finish(total: AnyArray, sharding: Sharding | None) -> AnyArray:
+    def result(self, places: Sequence[Placer]) -> object:
+        def finish(total: AnyArray, place: Placer) -> AnyArray:
             if isinstance(total, jax.Array) or transfer.describe(total).dtype != total.dtype:
                 return total  # NumPy results keep a precision that JAX would cut.
-            return transfer.placed(total, sharding) if sharding else jnp.asarray(total)
+            return place(total)
 
-        if shardings is None or len(shardings) != len(self._totals):
-            shardings = [None] * len(self._totals)
+        if len(places) != len(self._totals):
+            places = [jnp.asarray] * len(self._totals)
         assert self._treedef is not None
-        return self._treedef.unflatten(map(finish, self._totals, shardings))
+        return self._treedef.unflatten(map(finish, self._totals, places))
+
+
+def _free_to_cut(points: AnyArray) -> AnyArray:
+    """An explicit mesh axis would forbid indexing or reshaping the axis of points."""
+    return transfer.unsharded(points, 1) if isinstance(points, jax.Array) else points
 
 
 def _unflattened(results: object, shape: Shape) -> object:
     def reshape(leaf: AnyArray) -> AnyArray:
-        if len(shape) == 1 or not isinstance(leaf, jax.Array) or compat.is_tracing():
+        if len(shape) == 1:
+            return leaf
+        leaf = _free_to_cut(leaf)
+        if not isinstance(leaf, jax.Array) or compat.is_tracing():
             return leaf.reshape(*shape, *leaf.shape[1:])
         return _reshaped_in_place(leaf, (*shape, *leaf.shape[1:]))
 

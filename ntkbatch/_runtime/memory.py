@@ -1,8 +1,10 @@
 """Amounts of memory: reading and printing them, and finding how much is free."""
 
+import ctypes
 import math
 import numbers
 import pathlib
+import platform
 import re
 from collections.abc import Iterator
 
@@ -11,6 +13,8 @@ import psutil
 from ntkbatch._core.types import Device
 
 _SAFE_SHARE = 0.75
+_ASSUMED_FREE = 2**32
+_LEAST_TRIMMED = 2**20
 _PREFIXES = "kmgtpe"
 _AMOUNT = re.compile(r"(\d[\d_]*\.?\d*(?:e[+-]?\d+)?|\.\d+)\s*(?:([kmgtpe])(i?))?(?:b|bytes?)?")
 _CGROUP_ROOT = pathlib.Path("/sys/fs/cgroup")
@@ -71,6 +75,9 @@ def format_bytes(count: float) -> str:
 def limit(asked: int | None, devices: tuple[Device, ...]) -> tuple[int, str]:
     """The bytes that a call may take on each device, and what sets them."""
     free = free_on(devices)
+    if not reports_free(devices):
+        unknown = "the default limit of a device that does not report its memory"
+        return (int(_SAFE_SHARE * free), unknown) if asked is None else (asked, "`memory_limit`")
     if asked is None:
         return int(_SAFE_SHARE * free), f"the default limit ({_SAFE_SHARE:.0%} of free memory)"
     return (asked, "`memory_limit`") if asked <= free else (free, "free memory")
@@ -82,12 +89,62 @@ def free_on_host() -> int:
 
 
 def free_on(devices: tuple[Device, ...]) -> int:
-    """Bytes that each of these local devices can still take."""
-    if devices[0].platform == "cpu":
-        return free_on_host() // len(devices)  # Virtual CPU devices share the RAM.
+    """Bytes that each of these local devices can still take: a low guess, if they do not say."""
+    if _shares_ram(devices[0]):
+        return free_on_host() // len(devices)
     stats = [device.memory_stats() or {} for device in devices]
-    rooms = [s["bytes_limit"] - s.get("bytes_in_use", 0) for s in stats if "bytes_limit" in s]
-    return min(rooms) if rooms else free_on_host() // len(devices)
+    return min(
+        s["bytes_limit"] - s.get("bytes_in_use", 0) if s.get("bytes_limit") else _ASSUMED_FREE
+        for s in stats
+    )
+
+
+def reports_free(devices: tuple[Device, ...]) -> bool:
+    """Whether `free_on` is known. A GPU under the `platform` allocator keeps no statistics."""
+    return all(_shares_ram(d) or (d.memory_stats() or {}).get("bytes_limit") for d in devices)
+
+
+def has_room(needed: int, devices: tuple[Device, ...]) -> bool:
+    """False only if `needed` bytes are known not to fit on each of these devices."""
+    return not reports_free(devices) or needed <= free_on(devices)
+
+
+def _shares_ram(device: Device) -> bool:
+    return device.platform.lower() in ("cpu", "metal")
+
+
+def is_exhaustion(error: Exception) -> bool:
+    """Whether `error` says that memory ran out, while compiling or while running."""
+    text = str(error).lower()
+    return isinstance(error, MemoryError) or "resource_exhausted" in text or "out of memory" in text
+
+
+class Heap:
+    """Keeps the process from growing by more than `allowed_bytes` through what a loop has freed.
+
+    glibc holds on to freed blocks of up to 32 MiB, and seldom reuses aligned ones such as XLA's. A
+    loop that allocates its scratch again and again would come to hold about eight copies.
+    """
+
+    def __init__(self, device: Device, allowed_bytes: int) -> None:
+        self._is_used = device.platform == "cpu" and platform.libc_ver()[0] == "glibc"
+        self._process = psutil.Process()
+        self._allowed = max(allowed_bytes, _LEAST_TRIMMED)
+        self._ceiling = self._resident() + self._allowed
+
+    def trim(self) -> None:
+        """To be called before each allocation of the scratch."""
+        if self._resident() > self._ceiling:
+            ctypes.CDLL(None).malloc_trim(0)
+            if (left := self._resident()) > self._ceiling + self._allowed:  # Not the loop's doing.
+                self._ceiling = left + self._allowed
+
+    def _resident(self) -> int:
+        """Without the pages of files, such as an input that is read through a memory map."""
+        if not self._is_used:
+            return 0
+        pages = self._process.memory_info()
+        return pages.rss - pages.shared
 
 
 def _cgroup_room() -> Iterator[int]:

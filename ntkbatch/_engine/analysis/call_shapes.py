@@ -93,8 +93,9 @@ class CallShapes:
             for axis, side in zip(spec.axes, tile, strict=True):
                 if axis is not None:
                     picks = np.linspace(0, spec.shape[axis] - 1, side).astype(int)
-                    parts = [block[(*[slice(None)] * axis, slice(i, i + 1))] for i in picks]
-                    join = jax.numpy if isinstance(block, jax.Array) else np
+                    windows = [(*[slice(None)] * axis, slice(i, i + 1)) for i in picks]
+                    parts = [transfer.sliced(block, window) for window in windows]
+                    join = jax.numpy if isinstance(parts[0], jax.Array) else np
                     block = join.concatenate(parts, axis)
             blocks.append(block if isinstance(block, jax.Array) else np.asarray(block))
         return blocks

@@ -48,7 +48,9 @@ class TiledCall:
         if self.ignored is not None:
             spans = [slice(0, 1) if dim == self.ignored else slice(None) for dim in (0, 1)]
             operands = [
-                operand if spec.axes[self.ignored] is None else operand[spec.window(spans)]
+                operand
+                if spec.axes[self.ignored] is None
+                else transfer.sliced(operand, spec.window(spans))
                 for spec, operand in zip(self.job.inputs, operands, strict=False)
             ]
         return [*operands, *[same] * self.compares, *captured], same

@@ -9,8 +9,10 @@ from collections.abc import Callable, Sequence
 
 import jax
 
+from ntkbatch._core import compat
 from ntkbatch._core.types import AnyArray
 from ntkbatch._engine.jobs.job import BlockSpec
+from ntkbatch._engine.jobs.transfer import describe
 
 
 class Traced:
@@ -20,7 +22,8 @@ class Traced:
         self, function: Callable[..., object], specs: Sequence[BlockSpec], captured: list[jax.Array]
     ) -> None:
         """Traces `function` on arrays like `specs`, and appends new tracers to `captured`."""
-        closed = jax.make_jaxpr(function)(*(spec.aval() for spec in specs))
+        with compat.no_abstract_mesh():
+            closed = jax.make_jaxpr(function)(*(spec.aval() for spec in specs))
         positions = [i for i, c in enumerate(closed.consts) if isinstance(c, jax.core.Tracer)]
         tracers = [closed.consts[i] for i in positions]
         captured += [t for t in tracers if not any(t is known for known in captured)]
@@ -32,7 +35,11 @@ class Traced:
                 consts[position] = value
             return jax.core.eval_jaxpr(closed.jaxpr, consts, *blocks)
 
-        self._jaxpr = jax.make_jaxpr(reopened)(tracers, *closed.in_avals) if tracers else closed
+        self._jaxpr = closed
+        if tracers:
+            avals = [describe(tracer).aval() for tracer in tracers]
+            with compat.no_abstract_mesh():
+                self._jaxpr = jax.make_jaxpr(reopened)(avals, *closed.in_avals)
 
     def __call__(self, captured: Sequence[AnyArray], *blocks: AnyArray) -> list[jax.Array]:
         used = [captured[index] for index in self._uses]

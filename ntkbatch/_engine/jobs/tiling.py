@@ -73,3 +73,8 @@ def local_sizes(job: Job, shards: Sequence[int]) -> Tile:
     if job.square:
         sizes[COLUMNS] = sizes[ROWS]
     return tuple(sizes)
+
+
+def name(tile: Tile) -> str:
+    values = math.prod(tile[2:])
+    return f"{tile[ROWS]} x {tile[COLUMNS]}" + (f" for {values} values" if values > 1 else "")

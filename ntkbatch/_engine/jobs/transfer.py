@@ -6,11 +6,12 @@ from typing import Any, Protocol, TypeAlias, TypeGuard
 
 import jax
 import numpy as np
-from jax.sharding import Sharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from ntkbatch._core import compat, sameness, symbolic
 from ntkbatch._core.types import AnyArray, Shape
 from ntkbatch._engine.jobs.job import BlockSpec
+from ntkbatch._runtime import devices
 
 _SLAB_BYTES = 2**20
 _close = jax.jit(sameness.same_set)
@@ -53,7 +54,7 @@ def describe(operand: Operand) -> BlockSpec:
 def read(operand: Any, spec: BlockSpec, window: Window = ...) -> AnyArray:
     """The part of an operand in `window`, in the spec's dtype."""
     if not _is_on_host(operand):
-        return operand if window is ... else operand[window]
+        return operand if window is ... else sliced(operand, window)
     part = np.asarray(operand[window])
     converted = part.astype(spec.dtype, copy=False)
     if part.dtype.kind in "iu" and converted is not part and not np.array_equal(converted, part):
@@ -62,6 +63,44 @@ def read(operand: Any, spec: BlockSpec, window: Window = ...) -> AnyArray:
             "point, or enable `jax_enable_x64`."
         )
     return converted
+
+
+def sliced(array: Sliceable, window: Window) -> AnyArray:
+    """`array[window]`, also where it cuts across shards, which explicit mesh axes forbid.
+
+    A part of an array that lies on several devices comes through the host, and so suits any mesh.
+    """
+    if not isinstance(array, jax.Array):
+        return array[window]
+    if isinstance(array, jax.core.Tracer):
+        return unsharded(array)[window]
+    if len(array.sharding.device_set) > 1:
+        return to_numpy(array)[window]
+    with compat.outside_transforms():
+        return array[window]
+
+
+def unsharded(array: jax.Array, axes: int | None = None) -> jax.Array:
+    """`array` with no explicit mesh axis along its leading `axes`, or along any."""
+    if (mesh := compat.explicit_mesh([array])) is None:
+        return array
+    names = compat.type_of(array).sharding.spec
+    kept = [None if axes is None or axis < axes else name for axis, name in enumerate(names)]
+    if tuple(kept) == tuple(names):
+        return array
+    return compat.reshard(array, NamedSharding(mesh, PartitionSpec(*kept)))
+
+
+def with_auto_axes(array: AnyArray) -> AnyArray:
+    """The same buffers, with a sharding that is no part of their type. A tracer stays as it is."""
+    if isinstance(array, jax.core.Tracer) or not isinstance(array, jax.Array):
+        return array
+    sharding = array.sharding
+    if not (isinstance(sharding, NamedSharding) and getattr(sharding.mesh, "explicit_axes", None)):
+        return array
+    mesh = Mesh(np.asarray(sharding.mesh.devices), sharding.mesh.axis_names)
+    with compat.outside_transforms():
+        return jax.device_put(array, NamedSharding(mesh, sharding.spec))
 
 
 def slabs(shape: Sequence[int], itemsize: int) -> Iterator[Window]:
@@ -102,10 +141,25 @@ def placed(array: AnyArray, sharding: Sharding) -> jax.Array:
     return jax.device_put(array, sharding)
 
 
-def to_host(array: AnyArray) -> jax.Array:
-    """As in neural-tangents, a JAX array on the CPU."""
-    if not getattr(array, "is_fully_addressable", True):
+def to_numpy(array: AnyArray) -> np.ndarray:
+    """The whole array. If it lies on several processes, each of them must ask."""
+    if isinstance(array, jax.Array) and not (
+        array.is_fully_addressable or array.is_fully_replicated
+    ):
         from jax.experimental import multihost_utils
 
-        array = multihost_utils.process_allgather(array, tiled=True)
-    return jax.device_put(array, jax.local_devices(backend="cpu")[0])
+        with compat.outside_transforms():
+            array = multihost_utils.process_allgather(array, tiled=True)
+    return np.asarray(array)
+
+
+def to_host(array: AnyArray) -> AnyArray:
+    """As in neural-tangents, a JAX array on the CPU. Without a CPU backend, a NumPy array."""
+    array = to_numpy(array)
+    if not devices.has_cpu_backend():
+        return array
+    cpu = jax.local_devices(backend="cpu")[0]
+    # Under `jax.set_mesh`, nothing can be computed with an array that is committed to one device.
+    target = None if compat.has_ambient_mesh() else cpu
+    with compat.outside_transforms(), jax.default_device(cpu):
+        return jax.device_put(array, target)

@@ -39,6 +39,22 @@ def requested_mesh(options: Options, home: Device) -> Mesh | None:
     return mesh_of(devices[: options.device_count])
 
 
+def context_mesh(arrays: Sequence[object]) -> Mesh | None:
+    """The mesh on which new arrays must lie, as under `jax.set_mesh`, if there is one.
+
+    Under a transform JAX tells only its axes, and then `arrays` tell its devices.
+    """
+    if not compat.has_ambient_mesh():
+        return None
+    axes = jax.sharding.get_abstract_mesh()
+    shardings = (getattr(array, "sharding", None) for array in arrays)
+    meshes = [compat.ambient_mesh(), *(s.mesh for s in shardings if isinstance(s, NamedSharding))]
+    for mesh in meshes:
+        if isinstance(mesh, Mesh) and mesh.shape == axes.shape:
+            return Mesh(mesh.devices, mesh.axis_names, axis_types=axes.axis_types)
+    return None
+
+
 def moved_to(mesh: Mesh | jax.sharding.AbstractMesh, sharding: Sharding | None) -> NamedSharding:
     """`sharding` on the user's own mesh if that has the same axes, or else replicated."""
     if isinstance(sharding, NamedSharding) and sharding.mesh.shape == mesh.shape:
@@ -74,6 +90,12 @@ class ShardedLoop:
                 left[dim] = ceil_div(left[dim], parts)
         return cls(job, mesh, tuple(names))
 
+    def with_private_axes(self) -> "ShardedLoop":
+        """Under other names, since JAX reserves those of axes along which a `vmap` is sharded."""
+        private = {name: f"ntkbatch_{name}" for name in self.mesh.axis_names}
+        names = tuple(tuple(private[name] for name in group) for group in self.names)
+        return ShardedLoop(self.job, Mesh(self.mesh.devices, tuple(private.values())), names)
+
     @property
     def shards(self) -> Tile:
         return tuple(math.prod(self.mesh.shape[name] for name in names) for names in self.names)
@@ -100,12 +122,17 @@ class ShardedLoop:
     ) -> list[jax.Array]:
         job = self.job
 
+        def report_once(step: jax.Array, steps: int | jax.Array) -> None:
+            speaks = lax.axis_index(self.mesh.axis_names) == 0
+            lax.cond(speaks, lambda: report and report(step, steps), lambda: None)
+
         # Positions come in as data: jaxlib 0.4.38 fails on an `axis_index` that goes unused.
         def share(indices: list[jax.Array], *pieces: jax.Array) -> list[jax.Array]:
             position: list[Index] = [
                 i[0] if names else 0 for i, names in zip(indices, self.names, strict=True)
             ]
-            totals = Loop(job, tile, self.shards, position).run(*pieces, report=report)
+            loop = Loop(job, tile, self.shards, position)
+            totals = loop.run(*pieces, report=report and report_once)
             return [self._summed(*pair) for pair in zip(job.outputs, totals, strict=True)]
 
         totals = compat.shard_map(

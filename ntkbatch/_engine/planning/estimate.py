@@ -26,9 +26,17 @@ class Cost(NamedTuple):
     """Operations compiled."""
 
 
-def traced_cost(job: Job, tile: Tile) -> Cost:
+def jaxpr_of(job: Job, tile: Tile) -> Jaxpr:
     avals = [spec.block(tile).aval() for spec in job.inputs]
-    return cost_of(jax.make_jaxpr(job.compute)(ORIGIN.aval(), *avals).jaxpr)
+    return jax.make_jaxpr(job.compute)(ORIGIN.aval(), *avals).jaxpr
+
+
+def has_explicit_mesh(jaxpr: Jaxpr) -> bool:
+    """Whether the type of some value in `jaxpr` binds it to the devices of a mesh."""
+    shardings = (getattr(var.aval, "sharding", None) for eqn in jaxpr.eqns for var in eqn.outvars)
+    if any(getattr(getattr(s, "mesh", None), "explicit_axes", None) for s in shardings):
+        return True
+    return any(has_explicit_mesh(sub) for eqn in jaxpr.eqns for sub in _subjaxprs(eqn.params))
 
 
 def cost_of(jaxpr: Jaxpr) -> Cost:

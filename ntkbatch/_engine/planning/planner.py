@@ -1,5 +1,6 @@
 """Gathers what the scheduler needs to know about a job's surroundings, and asks it."""
 
+import contextlib
 import dataclasses
 import logging
 import math
@@ -17,14 +18,15 @@ from ntkbatch._engine.jobs.job import ROWS, BlockSpec, Job, Tile
 from ntkbatch._engine.jobs.transfer import Operand
 from ntkbatch._engine.loops import mesh, symbolic_sizes
 from ntkbatch._engine.options import WHOLE
-from ntkbatch._engine.planning import scheduler, timing
+from ntkbatch._engine.planning import refusals, scheduler, timing
 from ntkbatch._engine.planning.plan import Plan
 from ntkbatch._engine.planning.programs import ExportedPrograms, Programs, PythonPrograms
+from ntkbatch._engine.planning.resources import Resources
 from ntkbatch._runtime import memory, processes
 
 logger = logging.getLogger("ntkbatch")
-# A cached plan larger than this is checked against free memory before it runs again.
-_WORTH_RECHECKING = 2**26
+# Computing every tile takes up to twice the time of a triangle, which is worth a try from here on.
+_SLOW_TRIANGLE = 1.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +39,25 @@ class Prepared:
     seconds: float
     shared: bool
     """Whether other processes take part."""
+
+    @property
+    def is_large(self) -> bool:
+        """Whether it is worth some time to see that memory does not run out."""
+        return self.plan.peak_bytes >= 2**26
+
+    @property
+    def queues(self) -> bool:
+        """Whether a host loop has room to start a tile while the one before it is running."""
+        spare = self.plan.memory_limit - self.plan.peak_bytes
+        return self.devices[0].platform != "cpu" or spare >= 4 * self.plan.scratch_bytes
+
+    def heap(self) -> memory.Heap:
+        """For a loop that is about to start. It leaves room for the tiles that are under way."""
+        plan = self.plan
+        room = plan.memory_limit - plan.peak_bytes + plan.scratch_bytes
+        spare = int(scheduler.USABLE_SHARE * room) - (1 + self.queues) * plan.scratch_bytes
+        result = 0 if self.programs.job.options.to_disk else plan.result_bytes
+        return memory.Heap(self.devices[0], result + spare * len(self.devices))
 
 
 def for_arrays(job: Job, operands: Sequence[Operand], largest: Tile | None = None) -> Prepared:
@@ -72,8 +93,8 @@ def result_shardings(job: Job, operands: Sequence[Operand]) -> list[Sharding]:
     devices = (job.home,) if grid is None else tuple(grid.local_devices)
     resources = _resources(job, devices, sharded, None, None)
     if resources.result_bytes > resources.limit:
-        raise scheduler.too_large(job, resources, resources.result_bytes)
-    return list(map(Programs(job, job.home, sharded).sharding, job.outputs))
+        raise refusals.result_too_large(job, resources, resources.result_bytes)
+    return Programs(job, job.home, sharded).output_shardings
 
 
 def tiles_to_trace(job: Job) -> list[Tile]:
@@ -88,12 +109,13 @@ def tiles_to_trace(job: Job) -> list[Tile]:
     model = Programs(job, job.home).model()
     times = timing.TimeModel(job, timing.Machine.of(job.home), 1, (1, 1), False, lambda: model)
     limit, _ = memory.limit(job.options.memory_limit, (job.home,))
-    likely = [t for t in tiles[: times.fastest(tiles) + 1] if model(t).scratch <= 4 * limit]
     chosen: list[Tile] = []
-    for tile in reversed(likely):
-        if not chosen or math.prod(tile) * (3 if len(chosen) < 3 else 12) <= math.prod(chosen[-1]):
+    for tile in reversed(tiles[: times.fastest(tiles) + 1]):
+        # The same tiles under every limit, so that more memory never leaves fewer to choose from.
+        step = 3 if len(chosen) < 3 or job.options.memory_limit else 12
+        if not chosen or math.prod(tile) * step <= math.prod(chosen[-1]):
             chosen.append(tile)
-    return sorted({tiles[0], *chosen}, key=math.prod)
+    return sorted({tiles[0], *(t for t in chosen if model(t).scratch <= 4 * limit)}, key=math.prod)
 
 
 def _prepare(
@@ -107,12 +129,12 @@ def _prepare(
     splits = grid is not None and grid.size > 1 and not job.is_empty
     sharded = mesh.ShardedLoop.of(job, grid) if grid is not None and splits else None
     devices = (device,) if grid is None else tuple(grid.local_devices)
+    resources = _resources(job, devices, sharded, operands, largest)
     if job.untraceable:
         assert operands is not None
-        programs: Programs = PythonPrograms(job, devices[0], operands)
+        programs: Programs = PythonPrograms(job, devices[0], operands, resources.limit)
     else:
         programs = (ExportedPrograms if exported else Programs)(job, devices[0], sharded)
-    resources = _resources(job, devices, sharded, operands, largest)
     if exported:  # Only a stand-in for symbolic sizes has a `largest` tile.
         counted = 0 if largest else resources.result_bytes
         resources = dataclasses.replace(resources, exported=True, result_bytes=counted)
@@ -122,20 +144,26 @@ def _prepare(
             limit=processes.least(resources.limit),
             machine=timing.Machine(*map(processes.least, resources.machine)),
         )
-    try:
-        plan, tile, seconds = scheduler.schedule(job, resources, programs)
-    except memory.MemoryBudgetError:
-        mirrors = any(spec.mirror for spec in (*job.inputs, *job.outputs))
-        if not (sharded and mirrors and sharded.shards[ROWS] > 1):
-            raise
-        # Exchanging mirror images takes room for more shards, and computing them does not.
+
+    def every_tile() -> Prepared:
         return _prepare(without_triangle(job), device, grid, operands, largest, exported)
-    programs.keep_only(tile)
-    if isinstance(programs, PythonPrograms):
-        programs.operands = ()
-    return Prepared(
-        plan, tile, programs, devices, seconds, grid is not None and grid.is_multi_process
-    )
+
+    # Exchanging mirror images takes room for more shards, and computing them does not.
+    mirrors = any(spec.mirror for spec in (*job.inputs, *job.outputs))
+    exchanges = mirrors and sharded is not None and sharded.shards[ROWS] > 1
+    try:
+        decision = scheduler.schedule(job, resources, programs)
+    except memory.MemoryBudgetError:
+        if not exchanges:
+            raise
+        return every_tile()
+    if exchanges and decision.slowdown > _SLOW_TRIANGLE:
+        with contextlib.suppress(memory.MemoryBudgetError):
+            if (plain := every_tile()).seconds < decision.seconds:
+                return plain
+    programs.keep_only(decision.tile)
+    shared = grid is not None and grid.is_multi_process
+    return Prepared(decision.plan, decision.tile, programs, devices, decision.seconds, shared)
 
 
 def _resources(
@@ -144,7 +172,7 @@ def _resources(
     sharded: mesh.ShardedLoop | None,
     operands: Sequence[Operand] | None,
     largest: Tile | None,
-) -> scheduler.Resources:
+) -> Resources:
     def on_device(spec: BlockSpec) -> int:
         return sharded.bytes_per_device(spec) if sharded else spec.nbytes
 
@@ -153,7 +181,7 @@ def _resources(
         if not any(spec.once) and (sharded or _place_of(operand) != "device"):
             staged[id(operand), spec.axes if sharded else None] = on_device(spec)
             shared += spec.nbytes * all(axis is None for axis in spec.axes)
-    return scheduler.Resources(
+    return Resources(
         *memory.limit(job.options.memory_limit, devices),
         machine=timing.Machine.of(devices[0], len(devices)),
         devices=sharded.mesh.size if sharded else 1,
@@ -190,8 +218,9 @@ def _place_of(operand: Operand) -> str:
 
 
 def _still_fits(prepared: Prepared) -> bool:
-    peak = prepared.plan.peak_bytes
-    return peak < _WORTH_RECHECKING or prepared.shared or peak <= memory.free_on(prepared.devices)
+    if not prepared.is_large or prepared.shared:
+        return True
+    return memory.has_room(prepared.plan.peak_bytes, prepared.devices)
 
 
 def _logged(job: Job, prepared: Prepared, transformed: bool) -> Prepared:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import jax
 import numpy as np
 from jax.sharding import Sharding
-from jax.stages import Compiled
+from jax.stages import Compiled, Wrapped
 
 from ntkbatch._core import compat
 from ntkbatch._core.types import Device
@@ -22,10 +22,15 @@ from ntkbatch._engine.options import BATCH_ONLY, HOST_LOOPS
 from ntkbatch._engine.planning import estimate
 from ntkbatch._engine.planning.estimate import Cost
 from ntkbatch._engine.planning.library_scratch import library_scratch
+from ntkbatch._runtime.memory import is_exhaustion
 from ntkbatch._runtime.progress import Report
 
 _ORIGIN = np.zeros(2, np.int32)
 _SAMPLED_PAIRS = (1, 16, 256)
+
+
+class _ClosesOverMesh(ValueError):
+    pass
 
 
 class Programs:
@@ -39,13 +44,17 @@ class Programs:
     def sharding(self, spec: BlockSpec) -> Sharding:
         return self.sharded.sharding(spec) if self.sharded else compat.on_device(self.device)
 
+    @functools.cached_property
+    def output_shardings(self) -> list[Sharding]:
+        return list(map(self.sharding, self.job.outputs))
+
     def estimate(self, tile: Tile) -> Cost:
         if tile not in self._estimates:
             self._estimates[tile] = self._cost(tile)
         return self._estimates[tile]
 
     def _cost(self, tile: Tile) -> Cost:
-        return estimate.traced_cost(self.job, tile)
+        return estimate.cost_of(estimate.jaxpr_of(self.job, tile))
 
     def model(self) -> Callable[[Tile], Cost]:
         tiles = tiling.ladder(self.job, self.job.sizes)
@@ -57,12 +66,17 @@ class Programs:
             }
         return estimate.fit({tile: self.estimate(tile) for tile in sorted(chosen)})
 
-    def measure(self, tile: Tile, strategy: str) -> int:
+    def measure(self, tile: Tile, strategy: str) -> int | None:
         job, on_host = self.job, strategy in HOST_LOOPS
         # A host loop holds a tile's inputs, and its results until the next tile's are there.
         blocks = [spec for spec in job.inputs if any(axis is not None for axis in spec.axes)]
         moved = on_host * sum(p.block_bytes(tile) for p in (*blocks, *job.outputs, *job.outputs))
-        program = None if strategy == BATCH_ONLY else self._program(tile, on_host)
+        try:
+            program = None if strategy == BATCH_ONLY else self._program(tile, on_host)
+        except jax.errors.JaxRuntimeError as error:
+            if is_exhaustion(error):  # A TPU's compiler places buffers; a GPU's runs trials.
+                return None
+            raise
         analysis = None if program is None else program.memory_analysis()
         if program is None or analysis is None:
             return int(self.estimate(tile).scratch) + moved
@@ -74,10 +88,24 @@ class Programs:
         try:
             with compat.outside_transforms():
                 return self.one_tile(tile, self.device) if on_host else self.rolled(tile)
+        except _ClosesOverMesh:  # It may yet run, as a part of the caller's program on that mesh.
+            return None
         except Exception:
             if per_device:  # The function names an axis of the enclosing `shard_map`.
                 return None
             raise
+
+    def _compile(self, function: Wrapped, tile: Tile, *args: object) -> Compiled:
+        try:
+            return function.lower(*args).compile()
+        except (TypeError, ValueError) as error:
+            if not estimate.has_explicit_mesh(estimate.jaxpr_of(self.job, tile)):
+                raise
+            raise _ClosesOverMesh(
+                "The kernel function closes over an array that lies on an explicit mesh, as all "
+                "do that are made under `jax.set_mesh`, and JAX cannot move such a function to "
+                "the devices of a tile. Pass the array as an argument: `batched(x1, x2, array)`."
+            ) from error
 
     def one_tile(self, tile: Tile, device: Device) -> Compiled:
         """`job.compute` compiled for one tile."""
@@ -85,7 +113,7 @@ class Programs:
             sharding = compat.on_device(device)
             specs = [spec.spec(tile, sharding) for spec in self.job.inputs]
             function = jax.jit(functools.partial(self.job.compute), out_shardings=sharding)
-            self._compiled[tile, device] = function.lower(_ORIGIN, *specs).compile()
+            self._compiled[tile, device] = self._compile(function, tile, _ORIGIN, *specs)
         return self._compiled[tile, device]
 
     def loop(self, tile: Tile) -> Callable[..., list[jax.Array]]:
@@ -103,7 +131,7 @@ class Programs:
             return self._compiled[tile, report]
         job, loop = self.job, Loop.alone(self.job, tile)
         args: list[object] = [spec.spec(None, self.sharding(spec)) for spec in job.inputs]
-        shardings = [self.sharding(spec) for spec in job.outputs]
+        shardings = self.output_shardings
         if self.is_resumable(tile):
             totals = [spec.spec(None, self.sharding(spec)) for spec in job.outputs]
             _ = self.zeros  # Compiled now, so that running compiles nothing.
@@ -112,16 +140,18 @@ class Programs:
                 lambda *args: loop.advance(*args), out_shardings=shardings, donate_argnums=0
             )
         else:
-            run = functools.partial(self.loop(tile), report=report)
-            function = jax.jit(run, out_shardings=shardings)
-        self._compiled[tile, report] = function.lower(*args).compile()
+            run = loop.run
+            if self.sharded is not None:
+                run = functools.partial(self.sharded.with_private_axes().run, tile)
+            function = jax.jit(functools.partial(run, report=report), out_shardings=shardings)
+        self._compiled[tile, report] = self._compile(function, tile, *args)
         return self._compiled[tile, report]
 
     @functools.cached_property
     def zeros(self) -> Compiled:
         """Makes the outputs that a resumable loop starts from."""
         specs = self.job.outputs
-        shardings = list(map(self.sharding, specs))
+        shardings = self.output_shardings
         zeros = jax.jit(lambda: [spec.zeros() for spec in specs], out_shardings=shardings)
         return zeros.lower().compile()
 
@@ -148,24 +178,35 @@ class ExportedPrograms(Programs):
 class PythonPrograms(Programs):
     """For a function that cannot be traced: costs are found by running it on real examples."""
 
-    def __init__(self, job: Job, device: Device, operands: Sequence[Operand]) -> None:
+    def __init__(self, job: Job, device: Device, operands: Sequence[Operand], limit: int) -> None:
+        """Runs ever larger tiles, until one has a few hundred pairs or might pass `limit`."""
         super().__init__(job, device)
-        self.operands = operands
+        samples: dict[Tile, Cost] = {}
+        for tile in [] if job.is_empty else tiling.ladder(job, job.sizes):
+            if samples:
+                last = next(reversed(samples))
+                expected = samples[last].scratch * math.prod(tile) / math.prod(last)
+                if math.prod(last) >= _SAMPLED_PAIRS[-1] or expected > limit:
+                    break
+            samples[tile] = self._run(tile, operands)
+        self._samples = samples
+        self._estimates.update(samples)
+
+    def model(self) -> Callable[[Tile], Cost]:
+        return estimate.fit(self._samples)
 
     def _cost(self, tile: Tile) -> Cost:
-        if math.prod(tile) > 2 * _SAMPLED_PAIRS[-1]:
-            return self.model()(tile)
-        return self._run(tile)
+        return self.model()(tile)
 
     def measure(self, tile: Tile, strategy: str) -> int:
         moved = sum(spec.block_bytes(tile) for spec in (*self.job.inputs, *self.job.outputs))
         return int(self.estimate(tile).scratch) + moved
 
-    def _run(self, tile: Tile) -> Cost:
+    def _run(self, tile: Tile, operands: Sequence[Operand]) -> Cost:
         spans = [slice(0, side) for side in tile]
         blocks = [
             transfer.read(operand, spec, spec.window(spans))
-            for spec, operand in zip(self.job.inputs, self.operands, strict=True)
+            for spec, operand in zip(self.job.inputs, operands, strict=True)
         ]
         was_tracing = tracemalloc.is_tracing()  # NumPy reports its arrays to `tracemalloc`.
         tracemalloc.start()

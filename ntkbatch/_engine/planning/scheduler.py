@@ -4,7 +4,7 @@ It only decides. Costs come from the `Profiler` that it is handed, and it runs n
 """
 
 import bisect
-import dataclasses
+import contextlib
 import math
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
@@ -18,16 +18,19 @@ from ntkbatch._engine.options import (
     JIT_OF_BATCH,
     WHOLE,
 )
-from ntkbatch._engine.planning import timing
+from ntkbatch._engine.planning import refusals, timing
 from ntkbatch._engine.planning.estimate import Cost
 from ntkbatch._engine.planning.plan import Plan
+from ntkbatch._engine.planning.resources import Resources
 from ntkbatch._runtime.memory import MemoryBudgetError, format_bytes
 
 # The rest is for what no measurement sees: the allocator's rounding, a library's packing buffers.
-_USABLE_SHARE = 0.8
-# The C library keeps freed blocks of up to 32 MiB for the thread that freed them.
-_RETAINED_COPIES = 4
-_MOST_RETAINED = _RETAINED_COPIES * 2**25
+USABLE_SHARE = 0.8
+# The least gain in speed for which another program is compiled. It can be forgone twice, for the
+# tile and for the strategy, so more memory is never expected to take over 1.2 ** 2 times as long.
+_WORTHWHILE = 1.2
+# How far an estimate may be too high, once it is corrected by the measurement of another tile.
+_DOUBT = 1.25
 _SMALL_SCRATCH, _AMPLE = 2**25, 32
 _MOST_TILES = 2**31 - 1
 
@@ -39,36 +42,16 @@ class Profiler(Protocol):
     def model(self) -> Callable[[Tile], Cost]:
         """`estimate` for any tile, fitted to a few small ones."""
 
-    def measure(self, tile: Tile, strategy: str) -> int:
-        """The bytes of scratch that the real program takes."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Resources:
-    """Where a job is about to run. Bytes are per device."""
-
-    limit: int
-    limit_origin: str
-    machine: timing.Machine
-    devices: int
-    shards: Tile
-    """Into how many pieces a compiled loop would split each dimension."""
-    result_bytes: int
-    staged_bytes: int = 0
-    """Copies of inputs that a compiled loop would need on the device."""
-    shared_bytes: int = 0
-    """The part of those that a host loop needs too."""
-    stored: bool = False
-    traced: bool = False
-    largest: Tile | None = None
-    exported: bool = False
-    """Estimates may then be of a native call, which the program will not hold."""
+    def measure(self, tile: Tile, strategy: str) -> int | None:
+        """The real program's scratch in bytes, or None if it is too large to compile."""
 
 
 class Decision(NamedTuple):
     plan: Plan
     tile: Tile
     seconds: float
+    slowdown: float = 1.0
+    """How many times as long it takes as it would with no limit."""
 
 
 def schedule(job: Job, resources: Resources, profiler: Profiler) -> Decision:
@@ -79,20 +62,37 @@ def schedule(job: Job, resources: Resources, profiler: Profiler) -> Decision:
         )
     _require_tileable(job)
     strategy, why = _strategy(job, resources)
-    try:
+    if strategy in HOST_LOOPS or not _may_stream_instead(job, resources):
         return _fit(job, resources, profiler, strategy, why)
+    try:
+        compiled = _fit(job, resources, profiler, strategy, why)
     except MemoryBudgetError as error:
-        streams = _can_stream(job, resources) and job.options.strategy == "auto"
-        frees = _resident_bytes(job, resources, JIT_BEFORE_BATCH) < _resident_bytes(
-            job, resources, WHOLE
-        )
-        if strategy in HOST_LOOPS or not streams or not (frees or resources.devices > 1):
-            raise
         why = (
             f"One compiled program would need {format_bytes(error.needed_bytes)} on the device, "
             "so a host loop streams the tiles."
         )
-    return _fit(job, resources, profiler, JIT_BEFORE_BATCH, why)
+        return _fit(job, resources, profiler, JIT_BEFORE_BATCH, why)
+    if compiled.slowdown <= _WORTHWHILE:
+        return compiled
+    tiles, times = _candidates(job, resources, profiler, JIT_BEFORE_BATCH)
+    if compiled.seconds <= _WORTHWHILE * times.seconds(tiles[-1]):
+        return compiled
+    why = (
+        f"One compiled program would have room only for tiles of {tiling.name(compiled.tile)}, "
+        "so a host loop streams larger ones."
+    )
+    with contextlib.suppress(MemoryBudgetError):
+        streamed = _fit(job, resources, profiler, JIT_BEFORE_BATCH, why)
+        if streamed.seconds < compiled.seconds:
+            return streamed
+    return compiled
+
+
+def _may_stream_instead(job: Job, resources: Resources) -> bool:
+    """Whether a host loop is allowed, and could leave more room for tiles than a compiled one."""
+    host, compiled = (_resident_bytes(job, resources, way) for way in (JIT_BEFORE_BATCH, WHOLE))
+    frees = host < compiled or resources.devices > 1
+    return frees and job.options.strategy == "auto" and _can_stream(job, resources)
 
 
 def _require_tileable(job: Job) -> None:
@@ -141,49 +141,68 @@ def _resident_bytes(job: Job, resources: Resources, strategy: str) -> int:
     return live + resources.shared_bytes + stays * resources.result_bytes
 
 
-def _fit(job: Job, resources: Resources, profiler: Profiler, strategy: str, why: str) -> Decision:
+def _candidates(
+    job: Job, resources: Resources, profiler: Profiler, strategy: str
+) -> tuple[list[Tile], timing.TimeModel]:
+    """Tiles up to the best, memory aside, each larger and faster than the one before."""
     on_host = strategy in HOST_LOOPS
     shards = (1,) * len(job.sizes) if on_host else resources.shards
     largest = resources.largest or tiling.local_sizes(job, shards)
-    resident = _resident_bytes(job, resources, strategy)
-    if resident > resources.limit:
-        raise too_large(job, resources, resident)
     tiles = [largest] if strategy == WHOLE else tiling.ladder(job, largest)
     tiles = [t for t in tiles if tiling.tile_count(job, t, shards) <= _MOST_TILES] or tiles[-1:]
     times = timing.TimeModel(
         job, resources.machine, resources.devices, shards, on_host, profiler.model
     )
-    fastest = times.fastest(tiles)
+    *smaller, best = tiles[: times.fastest(tiles) + 1]
+    faster: list[Tile] = []
+    for tile in smaller:
+        if not faster or times.seconds(tile) < times.seconds(faster[-1]):
+            faster.append(tile)
+    return [*faster, best], times
+
+
+def _fit(job: Job, resources: Resources, profiler: Profiler, strategy: str, why: str) -> Decision:
+    resident = _resident_bytes(job, resources, strategy)
+    if resident > resources.limit:
+        raise refusals.result_too_large(job, resources, resident)
+    tiles, times = _candidates(job, resources, profiler, strategy)
     # Each derivative doubles the jobs in a program, and XLA may give each a scratch of its own.
-    jobs = 2 ** sum(name in ("primal", "jvp") for name in job.transforms)
-    usable = _usable_bytes((resources.limit - resident) // jobs, resources, strategy)
+    passes = 2 ** sum(name in ("primal", "jvp") for name in job.transforms)
+    room = (resources.limit - resident) // passes
+    usable = _usable_bytes(job, resources, strategy, room)
     # Under `jit` a measurement is a second compile, not worth making far below the limit.
-    index, scratch = fastest, int(profiler.estimate(tiles[fastest]).scratch)
+    tile, scratch = tiles[-1], int(profiler.estimate(tiles[-1]).scratch)
     ample = scratch <= _SMALL_SCRATCH and _AMPLE * (scratch + resources.result_bytes) <= usable
     if not (guessed := resources.traced and ample and not resources.exported):
-        index, scratch = _search(tiles[: fastest + 1], usable, profiler, strategy, times.seconds)
-    tile = tiles[index]
-    if resident + scratch > resources.limit:
-        raise _no_tile_fits(job, resources, strategy, tile, resident, scratch)
-    count = tiling.tile_count(job, tile, shards)
-    if job.options.strategy != JIT_OF_BATCH and not on_host and tile == largest:
-        strategy = WHOLE if count <= resources.devices else strategy
+        tile, measured = _search(tiles, usable, profiler, strategy, times.seconds)
+        if measured is None or resident + measured > resources.limit:
+            raise refusals.no_tile_fits(job, resources, strategy, tile, resident, measured)
+        scratch = measured
+    count = tiling.tile_count(job, tile, times.shards)
+    if job.options.strategy != JIT_OF_BATCH and not times.on_host and count <= resources.devices:
+        strategy = WHOLE if tile == tiling.local_sizes(job, times.shards) else strategy
+    seconds = times.seconds(tile)
+    slowdown = seconds / times.seconds(tiles[-1])
     if strategy == WHOLE:
         verdict = "It all fits at once"
-    elif index < fastest:
-        verdict = f"The limit sets the tile ({_name(tiles[fastest])} would be faster)"
+    elif slowdown > _WORTHWHILE:
+        verdict = f"The limit sets the tile ({tiling.name(tiles[-1])} would be faster)"
+    elif tile != tiles[-1]:
+        verdict = "Larger tiles would be little faster"
+    elif max(tile[:2]) == job.options.batch_size:
+        verdict = "`batch_size` sets the tile"
     else:
-        verdict = "Larger tiles would be no faster" if tile != tiles[-1] else "No tile is larger"
-    rounded = float(f"{times.seconds(tile):.1g}")
+        verdict = "Larger tiles would be no faster"
     reason = (
-        f"{why} {verdict}: {_name(tile)} takes {'about ' * guessed}{format_bytes(scratch)} of "
-        f"scratch, of the {format_bytes(resources.limit - resident)} that {resources.limit_origin} "
-        f"leaves. Expected time: about {rounded:g} s. {job.traits.reason}"
+        f"{why} {verdict}: {tiling.name(tile)} takes {'about ' * guessed}{format_bytes(scratch)} "
+        f"of scratch, of the {format_bytes(room)} that {resources.limit_origin} leaves"
+        f"{f' for each of {passes} passes' * (passes > 1)}. "
+        f"Expected time: about {float(f'{seconds:.1g}'):g} s. {job.traits.reason}"
     )
     if job.obstacle:
         reason += f" It cannot be cut into tiles, because {job.obstacle}."
     plan = _plan(job, resources, strategy, tile, count, resident, scratch, reason.strip())
-    return Decision(plan, tile, times.seconds(tile))
+    return Decision(plan, tile, seconds, slowdown)
 
 
 def _plan(
@@ -212,11 +231,12 @@ def _plan(
     )
 
 
-def _usable_bytes(room: int, resources: Resources, strategy: str) -> float:
-    """The scratch to aim for. Outside `jit` a loop allocates it again and again, on any thread."""
-    if resources.traced or not resources.machine.cores or strategy == WHOLE:
-        return _USABLE_SHARE * room
-    return max(room / (1 + _RETAINED_COPIES), _USABLE_SHARE * room - _MOST_RETAINED)
+def _usable_bytes(job: Job, resources: Resources, strategy: str, room: int) -> float:
+    """The scratch to aim for. A CPU may allocate it anew just before it frees the last copy."""
+    runs_once = resources.traced or resources.devices > 1 or job.sums or strategy == WHOLE
+    if not resources.machine.cores or (runs_once and strategy not in HOST_LOOPS):
+        return USABLE_SHARE * room
+    return USABLE_SHARE * room / 2
 
 
 def _search(
@@ -225,90 +245,38 @@ def _search(
     profiler: Profiler,
     strategy: str,
     seconds: Callable[[Tile], float],
-) -> tuple[int, int]:
-    """The last tile measured to fit, or else the first tile, with its scratch.
+) -> tuple[Tile, int | None]:
+    """A tile nearly as fast as the last that fits, or else the first tile, with its scratch.
 
     A measurement costs a compile, so estimates pick the tile, and each measurement corrects them.
     The compile of the tile that wins is the one that runs.
     """
-    ratio = 1.0
-    fitting, too_large = None, len(tiles)
+    measured: dict[int, int | None] = {}
+    fits, too_large, ratio, offset = -1, len(tiles), 1.0, math.inf
 
-    def exceeds(index: int) -> bool:
-        return ratio * profiler.estimate(tiles[index]).scratch > usable
+    def last_within(budget: float) -> int:
+        """What a measurement has beyond its estimate may grow with the tile, or be fixed."""
 
-    for attempt in range(len(tiles) + 1):
-        first, index = 0 if fitting is None else fitting[0] + 1, too_large - 1
-        if first <= index and exceeds(index):
-            index = bisect.bisect_left(range(index), True, first, key=exceeds) - 1
-        if fitting is not None and (
-            index < first or seconds(tiles[fitting[0]]) - seconds(tiles[index]) < timing.COMPILE
-        ):
-            break
-        index = max(index, 0)
-        scratch = profiler.measure(tiles[index], strategy)
-        ratio = scratch / max(profiler.estimate(tiles[index]).scratch, 1)
-        if scratch <= usable:
-            fitting = index, scratch
-        elif index == 0:
-            return 0, scratch
+        def exceeds(index: int) -> bool:
+            estimate = profiler.estimate(tiles[index]).scratch
+            return min(ratio * estimate, estimate + offset) > budget
+
+        if not exceeds(too_large - 1):
+            return too_large - 1
+        return bisect.bisect_left(range(too_large - 1), True, fits + 1, key=exceeds) - 1
+
+    while fits + 1 < too_large:
+        if fits >= 0:
+            hope = last_within(_DOUBT * usable)
+            if seconds(tiles[fits]) <= _WORTHWHILE * seconds(tiles[hope]):
+                break
+        index = max(last_within(usable), fits + 1)
+        scratch = measured[index] = profiler.measure(tiles[index], strategy)
+        estimate = max(profiler.estimate(tiles[index]).scratch, 1)
+        if scratch is not None and scratch <= usable:
+            fits, ratio, offset = index, scratch / estimate, max(scratch - estimate, 0)
         else:
             too_large = index
-            ratio *= 2**attempt  # If estimates keep failing, descend faster.
-    assert fitting is not None
-    return fitting
-
-
-def _name(tile: Tile) -> str:
-    values = math.prod(tile[2:])
-    return f"{tile[ROWS]} x {tile[COLUMNS]}" + (f" for {values} values" if values > 1 else "")
-
-
-def advice_for_result(job: Job) -> str:
-    if job.outputs and max(len(spec.shape) for spec in job.outputs) > len(job.sizes) + 1:
-        return (
-            "The result has axes beyond the two of examples: end the network with Flatten or "
-            "GlobalAvgPool, so that each pair of examples gives one number."
-        )
-    if job.transforms:
-        return (
-            "Raise `memory_limit`, map over fewer values at once, or keep only a score for each "
-            "with `sweep(..., reduce=...)`."
-        )
-    return (
-        "Raise `memory_limit`, or send the result to the host with `store_on_device=False`, or "
-        "to disk with `out=`."
-    )
-
-
-def too_large(job: Job, resources: Resources, resident: int) -> MemoryBudgetError:
-    rest = resident - resources.result_bytes
-    beside = f", and inputs or cotangents {format_bytes(rest)}" if rest > resident / 20 else ""
-    return MemoryBudgetError(
-        f"The result would take {format_bytes(resources.result_bytes)} on a device{beside}, but "
-        f"{resources.limit_origin} allows {format_bytes(resources.limit)}. "
-        f"{advice_for_result(job)}",
-        resident,
-        resources.limit,
-    )
-
-
-def _no_tile_fits(
-    job: Job, resources: Resources, strategy: str, tile: Tile, resident: int, scratch: int
-) -> MemoryBudgetError:
-    needed = resident + scratch
-    advice = f"Raise `memory_limit` to at least {format_bytes(1.01 * needed)}"
-    if job.obstacle:
-        what, advice = "The whole call", f"{advice}. It cannot be tiled, because {job.obstacle}."
-    elif strategy == WHOLE:
-        what, advice = "The whole call", f'{advice}, or use strategy="auto".'
-    else:
-        what = "One pair of examples" if tile[:2] == (1, 1) else f"A tile of {_name(tile)}"
-        advice += ", or use smaller examples."
-    return MemoryBudgetError(
-        f"{what} needs {format_bytes(needed)} ({format_bytes(scratch)} of scratch and "
-        f"{format_bytes(resident)} for the result and inputs), but {resources.limit_origin} allows "
-        f"{format_bytes(resources.limit)}. {advice}",
-        needed,
-        resources.limit,
-    )
+            if fits < 0:  # If estimates keep failing, descend faster.
+                ratio = (scratch or 2 * usable) / estimate * 2 ** (len(measured) - 1)
+    return tiles[max(fits, 0)], measured[max(fits, 0)]

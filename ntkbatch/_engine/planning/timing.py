@@ -13,8 +13,6 @@ from ntkbatch._engine.jobs.job import COLUMNS, ROWS, Job, Tile
 from ntkbatch._engine.planning.estimate import Cost
 from ntkbatch._runtime.devices import core_count
 
-COMPILE = 0.5
-"""Seconds that one more compile is taken to cost."""
 _COMPILE_PER_EQUATION = 2e-3
 _HOST_STEP, _DISK_STEP = 2e-4, 3e-3
 # A longer tile would hold up the progress bar, Ctrl-C and the saving of work.
@@ -74,7 +72,7 @@ class TimeModel:
 
     def _is_allowed(self, tile: Tile) -> bool:
         if self.job.options.to_disk and self._output_bytes(tile) > _LARGEST_CHUNK:
-            return False
+            return math.prod(tile) == 1
         if math.prod(tile) <= _ALWAYS_ALLOWED_PAIRS:
             return True
         # A block that leaves the cache before it is added into the result is written twice.
@@ -92,7 +90,7 @@ class TimeModel:
                 spec.block_bytes(tile) for spec in job.inputs if spec.axes[:2] != (None,) * 2
             )
             moved += self._output_bytes(tile) * (2 if job.triangle else 1)
-            cached = 4 if moved <= self.machine.cache_bytes / 2 else 1
+            cached = 4 if moved <= self.machine.cache_bytes / 2 and not self.on_host else 1
             step += moved / (cached * self.machine.bandwidth) + 20 / self.machine.launches
         if self.on_host:
             step += _DISK_STEP if job.options.to_disk else _HOST_STEP

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from ntkbatch._core import compat, symbolic
 from ntkbatch._core.selection import drop, merge, pick
@@ -33,6 +33,8 @@ _tiled.multiple_results = True
 def bind(job: Job, operands: Sequence[Operand]) -> list[AnyArray]:
     """`job` as one operation of whatever program is being traced."""
     values = [transfer.read(x, spec) for spec, x in zip(job.inputs, operands, strict=True)]
+    if not compat.has_ambient_mesh():  # Or JAX would not differentiate them outside `jit`.
+        values = list(map(transfer.with_auto_axes, values))
     per_device = compat.is_per_device()
     grid = None if per_device else mesh.requested_mesh(job.options, job.home)
     needs_devices = grid is not None and not compat.has_ambient_mesh()
@@ -52,11 +54,31 @@ def bind(job: Job, operands: Sequence[Operand]) -> list[AnyArray]:
     shardings = [
         mesh.moved_to(explicit, sharded.sharding(p) if sharded else None) for p in job.outputs
     ]
-    return compat.auto_axes(bound, shardings)(*values)
+    values = [_on_mesh(value, explicit) for value in values]
+    results: list[AnyArray] = []
+
+    def remembered(*values: AnyArray) -> list[AnyArray]:
+        results.extend(bound(*values))
+        return results
+
+    try:
+        return compat.auto_axes(remembered, shardings)(*values)
+    except Exception:
+        if not results:
+            raise
+    # An enclosing `vmap` is sharded along one of these mesh axes, which JAX tells in no other way.
+    return compat.auto_axes(lambda: results, mesh.moved_to(explicit, None))()
+
+
+def _on_mesh(value: AnyArray, explicit: AbstractMesh) -> AnyArray:
+    """Outside `jit`, a tangent that lies on no mesh would get a cotangent on the wrong one."""
+    if not isinstance(value, jax.core.Tracer):
+        return value
+    return compat.reshard(value, NamedSharding(explicit, compat.type_of(value).sharding.spec))
 
 
 def _run(anchor: jax.Array, *operands: Operand, job: Job, **_: object) -> list[AnyArray]:
-    return execution.execute(job, operands)
+    return execution.execute(job, operands, anchor)
 
 
 def _types(*avals: object, job: Job, **_: object) -> list[jax.core.ShapedArray]:

@@ -16,7 +16,7 @@ from ntkbatch._engine.jobs.job import COLUMNS, ROWS, BlockSpec, Job, Tile
 from ntkbatch._engine.jobs.transfer import Operand
 from ntkbatch._engine.options import BATCH_ONLY
 from ntkbatch._engine.planning.planner import Prepared
-from ntkbatch._runtime.memory import MemoryBudgetError
+from ntkbatch._runtime.memory import MemoryBudgetError, is_exhaustion
 
 Region = tuple[range, ...]
 """A box of entries: one range along each of a job's dimensions."""
@@ -113,7 +113,8 @@ class Stream:
         waiting = iter(regions)
         pieces: Iterator[Region] = iter(())
         flight: collections.deque[_Launch] = collections.deque()
-        depth = len(self._prepared.devices)
+        heap = self._prepared.heap()
+        depth = len(self._prepared.devices) - 1 + self._prepared.queues
         while True:
             piece = next(pieces, None)
             if piece is None and (region := next(waiting, None)) is not None:
@@ -123,13 +124,15 @@ class Stream:
                 return
             try:
                 if piece is not None:
+                    heap.trim()
                     flight.append(_Launch(piece))  # So that it is tried again if it fails to start.
                     flight[-1] = self._launch(piece)
                 if piece is not None and len(flight) <= depth:
                     continue
                 blocks = self._fetch(flight[0])
             except (MemoryError, jax.errors.JaxRuntimeError) as error:
-                self._shrink(error)
+                self._tile = smaller_tile(self._job, self._tile, error)
+                self._blocks.clear()
                 waiting = itertools.chain([launch.piece for launch in flight], pieces, waiting)
                 pieces = iter(())
                 flight.clear()
@@ -158,12 +161,13 @@ class Stream:
 
     def _block(self, index: int, spec: BlockSpec, spans: list[slice], device: Device) -> AnyArray:
         window = spec.window(spans) if spec.shape else ...
-        last_window, block = self._blocks.get((index, device), (None, None))
+        last_window, block = self._blocks.pop((index, device), (None, None))
         if block is None or window != last_window:
+            del block  # Before the next is made.
             block = transfer.read(self._operands[index], spec, window)
             if not self._job.untraceable:
                 block = jax.device_put(block, device)
-            self._blocks[index, device] = window, block
+        self._blocks[index, device] = window, block
         return block
 
     def _masked(self, index: int, spec: BlockSpec, spans: list[slice], piece: Region) -> np.ndarray:
@@ -182,30 +186,31 @@ class Stream:
             for spec, block in zip(self._job.outputs, launch.results, strict=True)
         ]
 
-    def _shrink(self, error: Exception) -> None:
-        exhausted = "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower()
-        if not (exhausted or isinstance(error, MemoryError)):
-            raise error
-        pairs = math.prod(self._tile)
-        smaller = [t for t in tiling.ladder(self._job, self._tile) if 2 * math.prod(t) <= pairs + 1]
-        if not smaller or pairs == 1:
-            raise MemoryBudgetError(
-                "The device ran out of memory even for the smallest tile. Free what else is on "
-                "it, or use smaller examples."
-            ) from error
-        logging.getLogger("ntkbatch").warning(
-            "The device ran out of memory; going on with tiles of %s.", smaller[-1]
-        )
-        self._tile = smaller[-1]
-        self._blocks.clear()
+
+def smaller_tile(job: Job, tile: Tile, error: Exception) -> Tile:
+    """The tile to go on with after `error`, which is raised again unless memory ran out."""
+    if not is_exhaustion(error):
+        raise error
+    pairs = math.prod(tile)
+    smaller = [t for t in tiling.ladder(job, tile) if 2 * math.prod(t) <= pairs + 1]
+    if not smaller or pairs == 1:
+        raise MemoryBudgetError(
+            "The device ran out of memory even for the smallest tile. Free what else is on "
+            "it, or use smaller examples."
+        ) from error
+    logging.getLogger("ntkbatch").warning(
+        "The device ran out of memory; going on with tiles of %s.", smaller[-1]
+    )
+    return smaller[-1]
 
 
 def _sliceable(job: Job, operand: Operand) -> Operand:
-    """NumPy slices a CPU array in place, and far sooner than JAX dispatches a slice."""
-    on_cpu = (
-        isinstance(operand, jax.Array)
-        and isinstance(operand.dtype, np.dtype)
-        and operand.ndim
-        and [device.platform for device in operand.devices()] == ["cpu"]
-    )
-    return np.asarray(operand) if on_cpu and not job.untraceable else operand
+    """NumPy slices a CPU array in place, and far sooner than JAX dispatches a slice.
+
+    An array that lies on several devices is gathered once, and not for each tile.
+    """
+    if not isinstance(operand, jax.Array) or not isinstance(operand.dtype, np.dtype):
+        return operand
+    devices: set[Device] = operand.sharding.device_set
+    in_place = next(iter(devices)).platform == "cpu" and operand.ndim and not job.untraceable
+    return transfer.to_numpy(operand) if len(devices) > 1 or in_place else operand

@@ -1,0 +1,107 @@
+"""Meshes as `jax.make_mesh` and `jax.set_mesh` give them, whose axes are a part of types."""
+
+import contextlib
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import NamedSharding, PartitionSpec
+from support.agreement import assert_close
+from support.kernels import examples, mlp, mlp_ntk
+
+import ntkbatch as nb
+
+pytestmark = pytest.mark.skipif(not hasattr(jax, "set_mesh"), reason="No explicit meshes.")
+X, V, WS = examples(8, 3), 1 + examples(8, 2, seed=1) ** 2, np.float32([1, 2, 3, 1])
+K, SCALES = mlp_ntk(X), WS.astype(float) ** 4
+
+
+@contextlib.contextmanager
+def sharded(way):
+    """Sharded data on the last two devices, perhaps with `jax.set_mesh`, and then `mesh=`."""
+    mesh = jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[-2:])
+    options = {"batch_size": 3} | ({"mesh": mesh} if way == "option" else {})
+    x, v, ws = jax.device_put((X, V, WS), NamedSharding(mesh, PartitionSpec("data")))
+
+    def batch(function, **more):
+        return nb.batch(function, **options, **more)
+
+    def ntk(w=1.0, x=x, **more):
+        return batch(mlp(w).kernel_fn, **more)(x, None, "ntk")
+
+    def sweep(grid, **more):
+        return nb.sweep(mlp, grid, x, **options, **more)
+
+    with contextlib.nullcontext() if way == "data" else jax.set_mesh(mesh):
+        yield types.SimpleNamespace(x=x, v=v, ws=ws, batch=batch, ntk=ntk, sweep=sweep)
+
+
+def in_numpy(x1, x2):
+    return np.exp(np.asarray(x1) @ np.asarray(x2).T)
+
+
+def scaled_product(x1, x2, scale):
+    return scale * x1 @ x2.T
+
+
+# For each name: what is computed, and its value.
+CASES = {
+    "out": (lambda s: s.ntk(out="k.zarr")[...], K),
+    "host loop": (lambda s: 2 * s.ntk(strategy="jit-before-batch"), 2 * K),
+    "grad": (lambda s: jax.grad(lambda w: s.ntk(w).sum())(1.0), 4 * K.sum()),
+    "to host": (lambda s: 2 * s.ntk(store_on_device=False), 2 * K),
+    "numpy": (lambda s: s.batch(in_numpy)(s.x, s.x), in_numpy(X, X)),
+    "own function": (lambda s: s.batch(scaled_product)(s.x, s.x, 2.0), 2 * X @ X.T),
+    "one set": (
+        lambda s: jax.jit(lambda x: s.batch(mlp().kernel_fn)(x, x + 1, "cov1"))(s.x),
+        (X**2).mean(1) / 2,
+    ),
+    "matvec": (
+        lambda s: s.batch(mlp().kernel_fn, strategy="jit-before-batch").matvec(
+            s.x, None, s.v, "ntk"
+        ),
+        K @ V,
+    ),
+    "grid": (
+        lambda s: 2 * s.sweep({"W_std": s.ws, "b_std": [None, 0.0]}),
+        2 * np.multiply.outer(np.outer(SCALES, [1, 1]), K),
+    ),
+    "sharded vmap": (
+        lambda s: jax.vmap(lambda w: s.ntk(w, X))(s.ws),
+        np.multiply.outer(SCALES, K),
+    ),
+    "grad of sweep": (
+        lambda s: jax.grad(lambda ws: s.sweep({"W_std": ws}, reduce=jnp.sum).sum())(s.ws),
+        4 * WS**3 * K.sum(),
+    ),
+    "grad in x": (
+        lambda s: jax.grad(lambda x: s.batch(scaled_product)(x, x, 1.0).sum())(s.x),
+        np.tile(2 * X.sum(0), (8, 1)),
+    ),
+}
+EVERYDAY = [("data", "out"), ("ambient", "host loop"), ("option", "grad"), ("data", "numpy")]
+THOROUGH = [
+    ("ambient", "to host"),
+    ("ambient", "own function"),
+    ("data", "one set"),
+    ("data", "grad"),
+    ("option", "matvec"),
+    ("option", "grid"),
+    ("option", "sharded vmap"),
+    ("ambient", "grad of sweep"),
+    ("option", "grad in x"),
+]
+
+
+@pytest.mark.parametrize(
+    ("way", "name"),
+    [*EVERYDAY, *(pytest.param(*case, marks=pytest.mark.thorough) for case in THOROUGH)],
+)
+def test_as_on_one_device(way, name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    compute, expected = CASES[name]
+    with sharded(way) as setting:
+        result = compute(setting)
+    assert_close(np.asarray(result), np.asarray(expected))
