@@ -13,6 +13,7 @@ from ntkbatch._network.rule import Chain, KernelRule
 from ntkbatch._network.state import KernelState, States
 from ntkbatch._program import ops, units
 from ntkbatch._program.packing import PackedProgram
+from ntkbatch._runtime.devices import has_float64
 
 
 class Fused(NamedTuple):
@@ -36,6 +37,11 @@ class Lowering(NamedTuple):
 
 def choose(layer: KernelRule, sources: States, options: KernelOptions, platform: str) -> Lowering:
     """Checks the network by a dry run from `sources`, and chooses how much of it to fuse."""
+    if options.dtype == np.float64 and not has_float64(platform):
+        raise ValueError(
+            f"This kernel would be computed in float64, which a {platform!r} device lacks. Pass "
+            '`compute_dtype="float32"`, or put the inputs on a CPU with `jax.device_put`.'
+        )
     chain, asked = list(layer._chain("")), options.backend
     outputs, readouts = _dry_run(chain, sources, options.requirements.foreign)
     inputs: list[KernelState] = jax.tree.leaves(sources)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import types
 
 import jax
 import jax.numpy as jnp
@@ -280,3 +281,14 @@ def test_compute_dtype_can_be_narrower_than_the_flag(x64):
     found = mlp([1.5, 1], 0.1).kernel_fn(POINTS[:3], None, BOTH, compute_dtype="float32")
     assert found.ntk.dtype == np.float32
     assert_like(found, by_hand([1.5, 1], POINTS[:3], 0.1), 1e-6)
+
+
+@pytest.mark.parametrize("platform", ["tpu", "METAL"])
+def test_a_device_without_float64_refuses_it_and_stays_in_float32(platform, monkeypatch):
+    device = types.SimpleNamespace(platform=platform)
+    monkeypatch.setattr("ntkbatch._network.kernel_fn.device_of", lambda *arrays: device)
+    kernel_fn, x = mlp([1e-20, 1]).kernel_fn, 1e20 * POINTS[:3]
+    with pytest.raises(ValueError, match=f"float64, which a '{platform}' device lacks"):
+        kernel_fn(x, compute_dtype="float64")
+    for options in {}, SINGLE:
+        assert_like(kernel_fn(x, None, BOTH, **options), by_hand([1, 1], POINTS[:3]), 2e-6)
