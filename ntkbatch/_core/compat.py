@@ -221,7 +221,7 @@ def outside_transforms() -> Iterator[None]:
 
 
 def _no_mesh() -> contextlib.AbstractContextManager[object]:
-    if hasattr(jax.sharding, "get_mesh"):
+    if jax.__version_info__ >= (0, 10, 2):
         return jax.set_mesh(None)
     set_mesh = getattr(jax, "set_mesh", None) or jax.sharding.use_mesh  # type: ignore[attr-defined]
     return set_mesh(Mesh(np.empty((), object), ()))
