@@ -94,17 +94,22 @@ class Descent:
         return requested(train, test)
 
 
-def checked_rate(learning_rate: object) -> Scalar:
-    rate = arrays.as_data(learning_rate, "learning_rate")
-    if rate.size != 1:
+def checked_scalar(value: object, name: str, advice: str = "") -> Scalar:
+    array = arrays.as_data(value, name)
+    if array.size != 1:
         raise ValueError(
-            f"`learning_rate` must be one number, but has shape {rate.shape}. If this is the "
-            "test-train kernel, pass it to the returned function, as `k_test_train`. For several "
-            "rates, use `jax.vmap`."
+            f"`{name}` must be one number, but has shape {array.shape}. {advice}For several "
+            "values, use `jax.vmap`."
         )
+    return jnp.reshape(array, ()) if reports.is_traced(array) else float(array.item())
+
+
+def checked_rate(learning_rate: object) -> Scalar:
+    advice = "A test-train kernel goes to the function that is returned, as `k_test_train`. "
+    rate = checked_scalar(learning_rate, "learning_rate", advice)
     wanted = "positive and finite"
     reports.require_range(rate, "learning_rate", lambda x: (x > 0) & (x < np.inf), wanted)
-    return jnp.reshape(rate, ()) if reports.is_traced(rate) else float(rate.item())
+    return rate
 
 
 def check_request(fx_train_0: object, fx_test_0: object, k_test_train: object) -> None:
