@@ -14,6 +14,7 @@ from ntkbatch._core.node import Node
 from ntkbatch._core.types import AnyArray, PyTree, Shape
 from ntkbatch._runtime import devices
 
+DOUBLE_EPSILON = 2.0**-46
 _Result = TypeVar("_Result")
 
 
@@ -84,9 +85,11 @@ def joined(array: Precise) -> AnyArray:
     return array
 
 
-def epsilon(array: Precise) -> float:
-    """The relative size of the last digit that `array` holds."""
-    return 2.0**-46 if isinstance(array, Double) else float(jnp.finfo(array.dtype).eps)
+def epsilon(*parts: Precise) -> float:
+    """The relative size of the last digit that the coarsest of `parts` holds."""
+    return max(
+        DOUBLE_EPSILON if isinstance(x, Double) else float(jnp.finfo(x.dtype).eps) for x in parts
+    )
 
 
 def call(function: Callable[..., _Result], *args: object) -> _Result:

@@ -12,7 +12,7 @@ from ntkbatch._predict.example_set import ExampleSet
 from ntkbatch._predict.linalg.iteration import Stop
 from ntkbatch._predict.ridge import Ridge
 from ntkbatch._predict.source import Name, Source
-from ntkbatch._predict.variances import Variances
+from ntkbatch._predict.variances import Variances, rounding
 
 KERNEL_OF: dict[str | None, Name] = {"nngp": "nngp", "ntk": "ntk", "ntkgp": "ntk", None: None}
 """For each `get`, the kernel that trains."""
@@ -27,14 +27,20 @@ class PointBlock(NamedTuple):
     """K*ᵀ."""
     cross: Array
     """T*ᵀ."""
+    epsilon: float
+    """The relative size of their last digit."""
     source: Source
     """With the memory that is left for tiles."""
 
-    def variances(self, m: Array, spread: Array | None = None) -> Variances:
-        """K** - 2 M K*ᵀ + M K Mᵀ, for Mᵀ = `m`. `spread` is K Mᵀ, unless K is the NNGP."""
+    def variances(self, m: Array, diagonal: Array, spread: Array | None = None) -> Variances:
+        """K** - 2 M K*ᵀ + M K Mᵀ, for Mᵀ = `m` and the `diagonal` of T.
+
+        `spread` is K Mᵀ, unless K is the NNGP.
+        """
         if spread is None:
             spread = jnp.asarray(self.source.products(("nngp",), None, m)["nngp"])
-        return Variances(self.prior - jnp.sum(m * (2 * self.prior_cross - spread), 0), self.prior)
+        values = self.prior - jnp.sum(m * (2 * self.prior_cross - spread), 0)
+        return Variances(values, self.prior, rounding(self.epsilon, self.prior, m, diagonal))
 
 
 class Regression(Node):
@@ -86,6 +92,7 @@ class Regression(Node):
             )
             cross = {name: jnp.asarray(kernel, float).T for name, kernel in kernels.items()}
             diagonal = limited.diagonal(prior, block)
-            return function(PointBlock(diagonal, cross[prior], cross[self.kernel], limited))
+            epsilon = source.epsilon(kernels[prior].dtype)
+            return function(PointBlock(diagonal, cross[prior], cross[self.kernel], epsilon, limited))
 
         return test.in_blocks(of, source.axis, points, source.progress)

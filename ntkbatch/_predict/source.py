@@ -162,6 +162,11 @@ class Source(Node):
         known = self.network is not None and not reports.is_traced(self)
         return free and known and precision.can_widen()
 
+    def epsilon(self, dtype: np.dtype) -> float:
+        """The relative size of the last digit that `run` keeps of a kernel of this type."""
+        kept = precision.DOUBLE_EPSILON if self.wide else jnp.finfo(jnp.result_type(float)).eps
+        return float(max(kept, jnp.finfo(dtype).eps if jnp.issubdtype(dtype, jnp.floating) else 0))
+
     def test(self, x: object, keywords: Mapping[str, object], name: str) -> ExampleSet:
         """New inputs. Of `keywords`, the pairs are for them, and the others are as in training."""
         x = arrays.as_examples(x, name, one_input=arrays.is_array(self.train.x))

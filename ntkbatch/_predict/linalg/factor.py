@@ -15,6 +15,7 @@ from ntkbatch._predict.precision import Double, Precise, plain
 from ntkbatch._predict.ridge import Ridge
 
 _JITTERS = 3
+_SKETCH = 8
 _INVERSE_ITERATIONS = 2
 
 
@@ -34,6 +35,9 @@ class Factor(NamedTuple):
         """As that of a `Spectrum`, for the one time that a factor serves: infinity."""
         return solve(plain(self.lower), b)[None]
 
+    def diagonal(self) -> Array:
+        return diagonal(plain(self.lower))
+
     def report(self) -> None:
         ridge.report_indefinite(~self.sound & jnp.isfinite(self.jitter))
         ridge.report_jitter(jnp.where(self.sound, self.jitter, 0))
@@ -50,6 +54,21 @@ def solve(lower: Array, b: Array) -> Array:
 def half_solve(lower: Array, b: Array) -> Array:
     """L⁻¹ b."""
     return jax.scipy.linalg.solve_triangular(lower.T, b, trans=1)
+
+
+@jax.jit
+def diagonal(lower: Array) -> Array:
+    """That of L Lᵀ."""
+    return jnp.einsum("ij,ij->i", lower, lower, precision="highest")
+
+
+@jax.jit
+def sketched_solve(lower: Array, scale: Array, b: Array) -> Array:
+    """A few rows whose columns are about as long as those of √`scale` (L Lᵀ)⁻¹ b, at less cost."""
+    lower, scale, b = lax.stop_gradient((lower, scale, b))
+    noise = np.random.default_rng(0).standard_normal((len(lower), _SKETCH)).astype(lower.dtype)
+    probes = solve(lower, jnp.sqrt(scale / _SKETCH)[:, None] * noise)
+    return jnp.matmul(probes.T, b, precision="highest")
 
 
 def peak_bytes(side: int, itemsize: int, lean: bool) -> int:

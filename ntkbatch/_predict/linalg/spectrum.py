@@ -56,6 +56,9 @@ class Spectrum(NamedTuple):
     def matrix(self) -> Array:
         return (plain(self.basis) * plain(self.values)[None]) @ plain(self.basis).T
 
+    def diagonal(self) -> Array:
+        return plain(self.basis) ** 2 @ plain(self.values)
+
     def risks(self, times: Array) -> tuple[Array, Array]:
         """The jitter that `times` need, over the diagonal; and if there is none, the doubt."""
         return _risks(precision.rounded(self.values), self.exposures, self.jitter, self.unit, times)
@@ -69,6 +72,9 @@ class TracedSpectrum(Spectrum):
 
     def matrix(self) -> Array:
         return plain(self.basis)
+
+    def diagonal(self) -> Array:
+        return jnp.diagonal(plain(self.basis))
 
 
 def _shifts(jitter: Array, times: Array) -> Array:

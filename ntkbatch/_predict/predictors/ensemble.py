@@ -165,8 +165,8 @@ class Ensemble:
             return clock.shaped(mean)
         self._require_room(outputs.side, clock)
         nngp = trained.kernels["nngp"] if name == "ntk" else None
-        covariance = outputs.covariance(moments.train_covariance(spectrum, clock.times, nngp))
-        return Gaussian(clock.shaped(mean), clock.shaped(covariance))
+        covariance = moments.train_covariance(spectrum, clock.times, trained.kernels[name], nngp)
+        return Gaussian(clock.shaped(mean), clock.shaped(outputs.covariance(covariance)))
 
     def _means(self, trained: _Trained, test: ExampleSet) -> Sequence[Array]:
         source, outputs, (clock, _, decomposed) = self._source, self._training.outputs, trained
@@ -200,7 +200,7 @@ class Ensemble:
         for name, kernel in decomposed.items():
             nngp = (kernels["nngp"], cross["nngp"]) if name == "ntk" else None
             mean = moments.test_mean(kernel, clock.times, training.y, cross[name])
-            covariance = moments.test_covariance(kernel, clock.times, cross[name], prior, nngp)
+            covariance = moments.test_covariance(kernel, clock.times, kernels[name], cross[name], prior, nngp)
             gaussian = Gaussian(outputs.array(mean), outputs.covariance(covariance))
             gaussians.append(jax.tree.map(clock.shaped, gaussian))
         return gaussians

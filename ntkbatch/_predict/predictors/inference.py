@@ -98,13 +98,14 @@ class Inference:
         name = "nngp" if mode == "nngp" else "ntk"
         cross, outputs = training.cross(field(k_test_train, name, "k_test_train"), "k_test_train")
         nngp = self._nngp(k_test_train) if mode == "ntk" and k_test_test is not None else None
-        factor = training.decomposed(*self._train(name), end)
+        name, train = self._train(name)
+        factor = training.decomposed(name, train, end)
         mean = outputs.array(moments.test_mean(factor, end.times, training.y, cross)[0])
         if k_test_test is None:
             return mean
         given = field(k_test_test, "ntk" if mode == "ntkgp" else "nngp", "k_test_test")
         prior = test_matrix(given, outputs, "k_test_test")
-        covariance = moments.test_covariance(factor, end.times, cross, prior, nngp)[0]
+        covariance = moments.test_covariance(factor, end.times, train, cross, prior, nngp)[0]
         return Gaussian(mean, outputs.covariance(covariance))
 
     def _nngp(self, k_test_train: object) -> tuple[Precise, Precise]:

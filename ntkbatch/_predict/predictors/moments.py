@@ -16,7 +16,7 @@ from ntkbatch._predict.linalg.factor import Factor
 from ntkbatch._predict.linalg.spectrum import Spectrum
 from ntkbatch._predict.precision import Double, Precise
 from ntkbatch._predict.training import Decomposition
-from ntkbatch._predict.variances import Variances
+from ntkbatch._predict.variances import Variances, rounding
 
 _Rows = TypeVar("_Rows")
 
@@ -81,12 +81,17 @@ def _each_time(function: Callable[[Array], _Rows], kernel: Decomposition, times:
 def test_covariance(
     kernel: Decomposition | None,
     times: AnyArray,
+    train: Precise,
     cross: Precise,
     prior: Precise,
     nngp: tuple[Precise, Precise] | None = None,
 ) -> Array:
-    """If T = K, the posterior's. Otherwise the ensemble's, for which `nngp` is (K, K*)."""
-    covariances, variances = _test_covariance(kernel, times, cross, prior, nngp)
+    """If T = K, the posterior's. Otherwise the ensemble's, for which `nngp` is (K, K*).
+
+    `train` is T, of which `kernel` is the decomposition, and `cross` is T*.
+    """
+    epsilon = precision.epsilon(train, cross, prior, *(nngp or ()))
+    covariances, variances = _test_covariance(kernel, times, cross, prior, nngp, epsilon=epsilon)
     variances.report()
     return covariances
 
@@ -98,44 +103,49 @@ def _test_covariance(
     cross: Array,
     prior: Array,
     nngp: tuple[Array, Array] | None,
+    *,
+    epsilon: float,
 ) -> tuple[Array, Variances]:
-    def at(times: Array) -> Array:
+    def at(times: Array) -> tuple[Array, Array]:
+        m = kernel.gain(2 * times if nngp is None else times, cross.T)
+        errors = rounding(epsilon, jnp.diagonal(prior), m, kernel.diagonal())
         if nngp is None:  # K** - K* g(K, 2 τ) K*ᵀ
-            return prior[None] - jnp.einsum("ik,tkj->tij", cross, kernel.gain(2 * times, cross.T))
+            return prior[None] - jnp.einsum("ik,tkj->tij", cross, m), errors
         # With M = T* g(T, τ): K** + M K Mᵀ - M K*ᵀ - K* Mᵀ.
-        m = kernel.gain(times, cross.T)
         inner = jnp.einsum("kl,tlj->tkj", nngp[0], m) - 2 * nngp[1].T[None]
-        return prior[None] + jnp.einsum("tki,tkj->tij", m, inner)
+        return prior[None] + jnp.einsum("tki,tkj->tij", m, inner), errors
 
-    return _repaired(_each_time(at, kernel, times), prior)
+    return _repaired(*_each_time(at, kernel, times), prior)
 
 
 def train_covariance(
-    spectrum: Decomposition | None, times: AnyArray, nngp: Precise | None = None
+    spectrum: Decomposition | None, times: AnyArray, train: Precise, nngp: Precise | None = None
 ) -> Array:
-    """exp(-T τ) K exp(-T τ). Without `nngp`, K is T with its ridge."""
-    covariances, variances = _train_covariance(spectrum, times, nngp)
+    """exp(-T τ) K exp(-T τ). Without `nngp`, K is T, which is `train`, with its ridge."""
+    epsilon = precision.epsilon(train)
+    covariances, variances = _train_covariance(spectrum, times, nngp, epsilon=epsilon)
     variances.report()
     return covariances
 
 
 @precision.precise
 def _train_covariance(
-    spectrum: Spectrum, times: Array, nngp: Array | None
+    spectrum: Spectrum, times: Array, nngp: Array | None, *, epsilon: float
 ) -> tuple[Array, Variances]:
     prior = spectrum.matrix() if nngp is None else nngp
 
-    def at(times: Array) -> Array:
+    def at(times: Array) -> tuple[Array, Array]:
         decay = spectrum.decayed(times, jnp.eye(len(prior)))
         decay = jnp.where(jnp.isinf(times)[:, None, None], 0, decay)
-        return jax.vmap(lambda decay: decay @ prior @ decay)(decay)
+        errors = rounding(epsilon, 0.0, decay, jnp.diagonal(prior))
+        return jax.vmap(lambda decay: decay @ prior @ decay)(decay), errors
 
-    return _repaired(_each_time(at, spectrum, times), prior)
+    return _repaired(*_each_time(at, spectrum, times), prior)
 
 
-def _repaired(covariances: Array, prior: Array) -> tuple[Array, Variances]:
+def _repaired(covariances: Array, errors: Array, prior: Array) -> tuple[Array, Variances]:
     """Symmetric and with no negative variance; and the variances as they were."""
     covariances = (covariances + covariances.mT) / 2
-    variances = Variances(jnp.diagonal(covariances, axis1=1, axis2=2), jnp.diagonal(prior))
+    variances = Variances(jnp.diagonal(covariances, axis1=1, axis2=2), jnp.diagonal(prior), errors)
     negative = jnp.eye(len(prior), dtype=bool)[None] & (covariances < 0)
     return jnp.where(negative, 0, covariances), variances

@@ -15,7 +15,7 @@ from ntkbatch._predict.regression import PointBlock, Regression
 from ntkbatch._predict.solvers.budget import Budget
 from ntkbatch._predict.solvers.protocol import Cost, Solver
 from ntkbatch._predict.source import require_matrix
-from ntkbatch._predict.variances import Variances
+from ntkbatch._predict.variances import Variances, rounding
 from ntkbatch._runtime.memory import format_bytes
 
 # The rest is for the allocator, and for the libraries' packing buffers.
@@ -62,11 +62,15 @@ class Cholesky(Solver):
         points = max(1, min(points, test.size(source.axis), _MOST_POINTS))
 
         def with_factor(lower: Array) -> Variances:
+            diagonal = factor.diagonal(lower)
+
             def of(block: PointBlock) -> Variances:
                 if not regression.is_bayesian:
-                    return block.variances(factor.solve(lower, block.cross))
-                explained = jnp.sum(factor.half_solve(lower, block.cross) ** 2, 0)
-                return Variances(block.prior - explained, block.prior)
+                    return block.variances(factor.solve(lower, block.cross), diagonal)
+                values = block.prior - jnp.sum(factor.half_solve(lower, block.cross) ** 2, 0)
+                sketch = factor.sketched_solve(lower, diagonal, block.cross)
+                errors = rounding(block.epsilon, block.prior, sketch, jnp.ones(len(sketch)))
+                return Variances(values, block.prior, errors)
 
             return regression.variances(of, test, points, tile_bytes)
 

@@ -1,8 +1,9 @@
 """The iterative solver, for a training set whose kernel is too large to hold."""
 
 import bisect
+import functools
 import itertools
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from ntkbatch._core.types import Scalar
 from ntkbatch._predict import precision, reports, ridge
 from ntkbatch._predict.example_set import ExampleSet
 from ntkbatch._predict.linalg import iteration, nystrom
-from ntkbatch._predict.linalg.iteration import Outcome
+from ntkbatch._predict.linalg.iteration import Outcome, Stop
 from ntkbatch._predict.precision import Double, Precise
 from ntkbatch._predict.regression import PointBlock, Regression
 from ntkbatch._predict.ridge import Ridge
@@ -27,6 +28,15 @@ from ntkbatch._runtime.memory import format_bytes
 
 _TILE_SHARE, _USUAL_TILE_BYTES = 0.25, 2**28
 _MOST_POINTS = 512
+_REFINEMENTS, _REFINEMENT_TOLERANCE, _STILL = 3, 1e-2, 0.03
+
+
+class _Estimate(NamedTuple):
+    m: Array
+    residual: Array
+    variances: Variances
+    change: Array
+    """How far the last refinement moved them."""
 
 
 class ConjugateGradients(Solver):
@@ -51,7 +61,7 @@ class ConjugateGradients(Solver):
 
         def solve(y: Array, regularizer: Ridge, jitter: Scalar) -> tuple[Precise, Outcome]:
             system = System(regression.with_ridge(regularizer), jitter, budget)
-            weights, outcome = system.solve(y.astype(float))
+            weights, outcome = system.solve(y.astype(float), stop)
             return Double(weights), outcome
 
         weights, outcome = source.run(solve, y, regression.ridge, jitter)
@@ -77,16 +87,36 @@ class ConjugateGradients(Solver):
         def with_ridge(regularizer: Ridge) -> Variances:
             system = System(regression.with_ridge(regularizer), self.jitter, budget)
 
-            def of(block: PointBlock) -> Variances:
-                m, outcome = system.solve(block.cross)
-                if not compat.is_tracing():
-                    outcome.report(regression.stop)
-                # With T = K it errs by the square of the solve's error, and towards more variance.
-                return block.variances(m, system.times(m) if regression.is_bayesian else None)
-
+            of = functools.partial(_variances, regression, system)
             return regression.variances(of, test, points, system.tile_bytes)
 
         return source.run(with_ridge, regression.ridge)
+
+
+def _variances(regression: Regression, system: "System", block: PointBlock) -> Variances:
+    """A variance can be far below the tolerance, so the solve is refined until they hold still."""
+
+    def estimate(m: Array) -> _Estimate:
+        product = system.times(m)
+        variances = block.variances(m, system.diagonal, product if regression.is_bayesian else None)
+        return _Estimate(m, block.cross - product, variances, jnp.zeros_like(block.prior))
+
+    def refined(old: _Estimate) -> _Estimate:
+        new = estimate(old.m + system.solve(old.residual, refinement)[0])
+        return new._replace(change=jnp.abs(new.variances.values - old.variances.values))
+
+    refinement = regression.stop._replace(tolerance=_REFINEMENT_TOLERANCE)
+    m, outcome = system.solve(block.cross, regression.stop)
+    best = estimate(m)
+    if compat.is_tracing():
+        best = jax.lax.fori_loop(0, _REFINEMENTS - 1, lambda _, old: refined(old), best)
+    else:
+        outcome.report(regression.stop)
+        for _ in range(_REFINEMENTS):
+            best = refined(best)
+            if (best.change <= _STILL * best.variances.values + best.variances.errors).all():
+                break
+    return best.variances._replace(errors=jnp.maximum(best.variances.errors, best.change))
 
 
 def _bytes_beside_tiles(budget: Budget, rank: int) -> int:
@@ -114,7 +144,7 @@ class System:
     def __init__(self, regression: Regression, jitter: Scalar, budget: Budget) -> None:
         source, name = regression.source, regression.kernel
         rank, self.tile_bytes = shares(budget)
-        self._name, self._stop, self._progress = name, regression.stop, source.progress
+        self._name, self._progress = name, source.progress
         self._source = source.with_options(memory_limit=self.tile_bytes, progress=False)
         reads = source.out is not None and not compat.is_tracing()
         writer = source.with_options(memory_limit=self.tile_bytes)  # A pass holds a chunk.
@@ -125,7 +155,7 @@ class System:
             require_matrix(self._stored.shape)
             diagonal = jnp.asarray(self._stored.vindex[(np.arange(source.count),) * 2], float)
         reports.require_finite(diagonal, "The training set's kernel", ridge.FINITE_KERNEL)
-        self._shift = regression.ridge.shift(diagonal) + jitter * diagonal
+        self.diagonal, self._shift = diagonal, regression.ridge.shift(diagonal) + jitter * diagonal
 
         block_bytes = nystrom.block_bytes(source.count, rank, budget.itemsize)
         roomy = self._source.with_options(memory_limit=self.tile_bytes + block_bytes)
@@ -138,8 +168,8 @@ class System:
 
         self._preconditioner = nystrom.build(entries, rank, diagonal, self._shift, self._progress)
 
-    def solve(self, b: Array) -> tuple[Array, Outcome]:
-        arguments = self.times, self._preconditioner, b, self._stop, self._progress, self._agreed
+    def solve(self, b: Array, stop: Stop) -> tuple[Array, Outcome]:
+        arguments = self.times, self._preconditioner, b, stop, self._progress, self._agreed
         return iteration.solve(*arguments)
 
     def times(self, v: Array) -> Array:
