@@ -9,20 +9,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ntkbatch._core import arrays, compat
+from ntkbatch._core import compat
 from ntkbatch._core import get as getting
 from ntkbatch._core.types import AnyArray, Scalar
 from ntkbatch._engine.tiler import Tiler
-from ntkbatch._predict import kernel_argument, reports
+from ntkbatch._predict import kernel_argument, precision, reports
 from ntkbatch._predict.linalg.iteration import Stop
 from ntkbatch._predict.posterior import Posterior, posterior_of
 from ntkbatch._predict.precision import Precise
 from ntkbatch._predict.regression import KERNEL_OF, Regression
 from ntkbatch._predict.ridge import DEFAULT_DIAG_REG
 from ntkbatch._predict.solvers import table
-from ntkbatch._predict.solvers.budget import INPUT_SHARE, Budget, with_room_for_tiles
+from ntkbatch._predict.solvers.budget import Budget, with_room_for_tiles
 from ntkbatch._predict.solvers.protocol import Solver
-from ntkbatch._predict.source import Source
+from ntkbatch._predict.source import INPUT_SHARE, Source
 from ntkbatch._predict.training import Training
 
 logger = logging.getLogger("ntkbatch")
@@ -99,7 +99,7 @@ def fit(
     if source.out is not None and compat.is_tracing():
         raise ValueError("`out=` cannot be used under `jit`, `vmap` or `grad`. Call `fit` outside.")
     budget = Budget.of(source, training.y.shape[1])
-    source, resident = _with_own_inputs(source, budget)
+    source, resident = _with_rounded_inputs(source, budget)
     regression = Regression(source, training.regularizer, get, training.outputs.columns, stop)
     return with_room_for_tiles(
         lambda budget: _solved(regression, training.y, allowed, budget),
@@ -118,18 +118,17 @@ def _solved(
     logger.info("Fitting with %r. %s", method.name, reason)
     solver = method.fit(regression, y, budget, repair=not widens)
     if solver is None:
-        logger.info("float32 is not enough; computing again in float64.")
+        logger.info(precision.widening_note())
         regression = regression.with_source(source.replace(wide=True))
         solver = method.fit(regression, y, wider, repair=True)
-        reason = f"{reason} float32 was not enough."
+        reason = f"{reason} {precision.widening_note()}"
     assert solver is not None
     return posterior_of(regression, solver, reason)
 
 
 def _checked_get(get: getting.Get, tiler: Tiler) -> str | None:
     bound = tiler.keywords.get("get")
-    get = bound if get is None else get
-    get = getting.canonical(get, [name for name in KERNEL_OF if name])
+    get = getting.canonical(bound if get is None else get, [name for name in KERNEL_OF if name])
     if isinstance(get, tuple):
         raise TypeError(f"`get` must be one name, such as 'ntk', but is {get!r}. Fit each in turn.")
     if bound is not None and KERNEL_OF[get] not in getting.names_in(getting.canonical(bound)):
@@ -155,25 +154,23 @@ def _checked_stop(tolerance: float | None, max_passes: int) -> Stop:
     return Stop(float(tolerance), int(max_passes))
 
 
-def _with_own_inputs(source: Source, budget: Budget) -> tuple[Source, int]:
-    """With a copy of the inputs, which the user may go on to change, and its bytes on the device.
+def _with_rounded_inputs(source: Source, budget: Budget) -> tuple[Source, int]:
+    """With the inputs in JAX's precision, and the bytes of them that were put on the device.
 
-    It is in JAX's precision, so that it is the same when the posterior has passed through `jit`.
+    They are then the same when the posterior has passed through `jit`.
     """
     leaves = jax.tree.leaves(source.train)
     size = sum(leaf.size * jnp.result_type(float).itemsize for leaf in leaves)
     moves = source.function is not None and source.options.mesh is None
     moves = moves and size <= INPUT_SHARE * budget.limit
 
-    def own(leaf: AnyArray) -> AnyArray:
-        if isinstance(leaf, jax.Array) or arrays.is_stored(leaf):
+    def rounded(leaf: AnyArray) -> AnyArray:
+        if type(leaf) is not np.ndarray or source.function is None or leaf.dtype.kind != "f":
             return leaf
-        if source.function is None or leaf.dtype.kind != "f":
-            return np.array(leaf)
         dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
         with reports.now_if_known(()):
-            return jnp.array(leaf, dtype) if moves else np.array(leaf, dtype)
+            return jnp.asarray(leaf, dtype) if moves else np.asarray(leaf, dtype)
 
-    owned = source.replace(train=jax.tree.map(own, source.train))
-    pairs = zip(leaves, jax.tree.leaves(owned.train), strict=True)
-    return owned, sum(b.nbytes for a, b in pairs if b is not a and isinstance(b, jax.Array))
+    moved = source.replace(train=jax.tree.map(rounded, source.train))
+    pairs = zip(leaves, jax.tree.leaves(moved.train), strict=True)
+    return moved, sum(b.nbytes for a, b in pairs if b is not a and isinstance(b, jax.Array))

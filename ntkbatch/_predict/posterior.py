@@ -15,9 +15,9 @@ from ntkbatch._engine.batch import tiler_of
 from ntkbatch._engine.tiler import Tiler
 from ntkbatch._predict import archive, kernel_argument, precision, reports, ridge
 from ntkbatch._predict.regression import Regression
-from ntkbatch._predict.solvers.budget import INPUT_SHARE, Budget, with_room_for_tiles
+from ntkbatch._predict.solvers.budget import Budget, with_room_for_tiles
 from ntkbatch._predict.solvers.protocol import Solver
-from ntkbatch._predict.source import Source
+from ntkbatch._predict.source import INPUT_SHARE, Source
 
 
 class Posterior(Node):

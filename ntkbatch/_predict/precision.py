@@ -12,6 +12,7 @@ from jax import Array, lax
 from ntkbatch._core import arrays, wide
 from ntkbatch._core.node import Node
 from ntkbatch._core.types import AnyArray, PyTree, Shape
+from ntkbatch._predict import placement
 from ntkbatch._runtime import devices
 
 DOUBLE_EPSILON = 2.0**-46
@@ -47,11 +48,22 @@ def can_widen() -> bool:
     return wide.is_needed(np.float64) and devices.has_float64(devices.default_device().platform)
 
 
+def widening_note() -> str:
+    """For the log, when a kernel is computed again."""
+    note = "float32 was not enough, so the kernel is computed again in float64."
+    if devices.default_device().platform == "cpu":
+        return note
+    return (
+        f"{note} Many GPUs, such as the T4 and the L4, do that at 1/32 or 1/64 of the rate: to "
+        'stay in float32, raise `diag_reg`, or pass compute_dtype="float32".'
+    )
+
+
 def as_floats(value: object, name: str) -> Precise:
     """A user's array as floats that share no memory with it; a `Double` if JAX would round it."""
     if isinstance(value, Double):
         return value
-    array = arrays.as_data(value, name)
+    array = placement.whole(arrays.as_data(value, name))
     if jnp.iscomplexobj(array):
         raise TypeError(f"`{name}` must be real, but is complex. Pass `np.real({name})`.")
     dtype = None if jnp.issubdtype(array.dtype, jnp.floating) else float

@@ -1,5 +1,6 @@
 """A kernel regression as it is posed, whichever solver takes it on."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -40,7 +41,8 @@ class PointBlock(NamedTuple):
         if spread is None:
             spread = jnp.asarray(self.source.products(("nngp",), None, m)["nngp"])
         values = self.prior - jnp.sum(m * (2 * self.prior_cross - spread), 0)
-        return Variances(values, self.prior, rounding(self.epsilon, self.prior, m, diagonal))
+        sums = math.sqrt(len(m)) / 2 * self.epsilon * self.prior  # The rounding of those in K Mᵀ.
+        return Variances(values, self.prior, rounding(self.epsilon, self.prior, m, diagonal) + sums)
 
 
 class Regression(Node):
@@ -93,6 +95,8 @@ class Regression(Node):
             cross = {name: jnp.asarray(kernel, float).T for name, kernel in kernels.items()}
             diagonal = limited.diagonal(prior, block)
             epsilon = source.epsilon(kernels[prior].dtype)
-            return function(PointBlock(diagonal, cross[prior], cross[self.kernel], epsilon, limited))
+            return function(
+                PointBlock(diagonal, cross[prior], cross[self.kernel], epsilon, limited)
+            )
 
         return test.in_blocks(of, source.axis, points, source.progress)

@@ -17,11 +17,14 @@ from ntkbatch._core import compat
 from ntkbatch._core.types import AnyArray, Scalar
 from ntkbatch._engine.jobs import transfer
 from ntkbatch._predict import precision
-from ntkbatch._runtime import memory
-from ntkbatch._runtime.devices import default_device
+from ntkbatch._runtime import devices, memory
 
 _PACKAGE = str(pathlib.Path(__file__).parents[1])
 _WORTH_CHECKING = 2**26
+_UNCHECKED = (
+    "JAX has no CPU backend, so under `jit`, `vmap` and `grad` a prediction cannot report that it "
+    "is inaccurate. Add one, as in JAX_PLATFORMS=cuda,cpu."
+)
 
 
 class AccuracyWarning(RuntimeWarning):
@@ -61,6 +64,9 @@ def report(
         if due and error:
             raise error(message.format(*map(np.asarray, values)))
         _warn(message, due, *values)
+        return
+    if not devices.has_cpu_backend():
+        _warn(_UNCHECKED, True)
         return
     tell = functools.partial(jax.debug.callback, functools.partial(_warn, message))
     values = jax.tree.map(lax.stop_gradient, values)
@@ -102,12 +108,12 @@ def require_range(
 
 
 def has_room(needed: float) -> bool:
-    return needed <= _WORTH_CHECKING or needed <= memory.free_on((default_device(),))
+    return needed <= _WORTH_CHECKING or needed <= memory.free_on((devices.default_device(),))
 
 
 def require_room(needed: float, what: str, advice: str) -> None:
     if not has_room(needed):
-        free = memory.free_on((default_device(),))
+        free = memory.free_on((devices.default_device(),))
         raise memory.MemoryBudgetError(
             f"{what} needs {memory.format_bytes(needed)}, but {memory.format_bytes(free)} is "
             f"free. {advice}",

@@ -3,7 +3,6 @@
 from jax import Array
 
 from ntkbatch._core.types import Scalar
-from ntkbatch._predict import placement
 from ntkbatch._predict.linalg import factor
 from ntkbatch._predict.linalg.factor import Factor
 from ntkbatch._predict.ridge import DEFAULT_DIAG_REG
@@ -68,7 +67,7 @@ def _factor(kernel: object, y: object, diag_reg: Scalar, absolute: bool, noise: 
     if hasattr(kernel, "nngp") or hasattr(kernel, "ntk"):
         raise TypeError('`kernel` must be one array. Ask for it by name, as in get="nngp".')
     training = Training.per_example(y, diag_reg, absolute, noise)
-    matrix = training.square(placement.on_one_device(kernel), "kernel")
+    matrix = training.square(kernel, "kernel")
     factors = training.decomposed("", matrix, Clock.of(None))
     assert isinstance(factors, Factor)
     return factors

@@ -1,5 +1,6 @@
 """A kernel function together with its training set: every kernel that a predictor asks for."""
 
+import contextlib
 import dataclasses
 import pathlib
 from collections.abc import Callable, Mapping
@@ -24,7 +25,11 @@ from ntkbatch._network.rule import requirements_of
 from ntkbatch._predict import example_set, placement, precision, reports
 from ntkbatch._predict.example_set import ExampleSet
 from ntkbatch._predict.training import field
+from ntkbatch._runtime import memory
+from ntkbatch._runtime.devices import default_device
 
+INPUT_SHARE = 0.25
+"""Inputs that take no more of the limit are read from disk, and `fit` puts them on the device."""
 _DIAGONAL_BLOCK = 64
 _Result = TypeVar("_Result")
 
@@ -58,7 +63,7 @@ class Source(Node):
     def __init__(self, tiler: Tiler, x: object, keywords: Mapping[str, Any]) -> None:
         """From inputs that are arrays already."""
         function = tiler.function if isinstance(tiler.function, KernelFunction) else None
-        keywords = tiler.keywords | dict(keywords)
+        keywords = {**tiler.keywords, **keywords}
         if function is not None:
             keywords.pop("get", None)
         options, train = tiler.with_store(None).options, ExampleSet.taken_from(x, keywords)
@@ -79,12 +84,20 @@ class Source(Node):
     def checked(
         cls, tiler: Tiler, x: object, keywords: Mapping[str, object], name: str, labels: int
     ) -> Self:
-        """From a user's inputs, the argument `name`, for which there are so many `labels`."""
+        """From a user's inputs, the argument `name`, for which there are so many `labels`.
+
+        It keeps copies of the arrays that the user may go on to change.
+        """
         one_input = isinstance(tiler.function, KernelFunction) and tiler.function._takes_one_input
         x = arrays.as_examples(x, name, one_input or example_set.are_rows(x, labels))
         if not all(leaf.ndim for leaf in jax.tree.leaves(x) or [np.zeros(())]):
             raise ValueError(f"`{name}` must be an array with an axis of examples.")
-        source = cls(tiler, x, keywords)
+        if not isinstance(tiler.function, KernelFunction):
+            tiler = tiler.with_function(placement.with_own_arguments(tiler.kernel_fn))
+        limit = memory.limit(tiler.options.memory_limit, (default_device(),))[0]
+        given = cls(tiler, x, keywords)
+        source = placement.owned(given, INPUT_SHARE * limit)
+        source = source.replace(train=jax.tree.map(placement.unsharded, source.train))
         source._require_finite(source.train, name)
         return source
 
@@ -190,6 +203,7 @@ class Source(Node):
             not isinstance(rng, tuple) and _same(rng, shared.get("rng"))
         ):
             rng = None
+        x, paired = jax.tree.map(placement.unsharded, (x, paired))
         examples = ExampleSet(x, self.train.paired | paired, rng)
         if not reports.is_traced(examples):  # A check would keep the program from being exported.
             self._require_finite(examples, name)
@@ -206,8 +220,9 @@ class Source(Node):
     ) -> dict[Name, AnyArray]:
         """To be called inside `run`, as are the methods below."""
         args, keywords = self._arguments(names, first, second)
-        result = self.tiler(*args, **keywords)
-        return {name: placement.on_one_device(_field(result, name)) for name in names}
+        with self._full_products():
+            result = self.tiler(*args, **keywords)
+        return {name: placement.whole(_field(result, name)) for name in names}
 
     def train_kernels(self, names: tuple[Name, ...]) -> dict[Name, AnyArray]:
         if self.out is None:
@@ -217,7 +232,8 @@ class Source(Node):
     def stored(self, names: tuple[Name, ...]) -> dict[Name, Any]:
         """The training set's kernels as Zarr arrays, written to `out` unless they are there."""
         args, keywords = self._arguments(names, self.train, None)
-        result = self.tiler.with_store(self.out)(*args, **keywords)
+        with self._full_products():
+            result = self.tiler.with_store(self.out)(*args, **keywords)
         return {name: _field(result, name) for name in names}
 
     def products(
@@ -225,14 +241,16 @@ class Source(Node):
     ) -> dict[Name, AnyArray]:
         """K v, with the training set as K's columns, and as its rows unless `first` is given."""
         sets = (self.train, None) if first is None else (first, self.train)
-        bound = self.tiler.bind(*self._arguments(names, *sets))
+        with self._full_products():
+            bound = self.tiler.bind(*self._arguments(names, *sets))
         layout = bound.tiled.layout
         outputs = range(len(layout.ports))
         places = layout.assemble(outputs, None)
         place = {name: _field(places, name) for name in names}
         wanted = sorted(set(place.values()))
-        results = matvec.products(bound, v, [index in wanted for index in outputs])
-        return {name: placement.on_one_device(results[wanted.index(place[name])]) for name in names}
+        with self._full_products():
+            results = matvec.products(bound, v, [index in wanted for index in outputs])
+        return {name: placement.whole(results[wanted.index(place[name])]) for name in names}
 
     def diagonal(self, name: Name, examples: ExampleSet) -> Array:
         """k(x, x) for each example, from small blocks along the diagonal."""
@@ -257,6 +275,16 @@ class Source(Node):
             keys = tuple(k[0] if type(k) is tuple else k for k in (first.rng, self.keywords["rng"]))
             pairs["rng"] = first.rng if second is None else keys
         return (first.x, second and second.x, *get), self.keywords | pairs
+
+    def _full_products(self) -> contextlib.AbstractContextManager[object]:
+        """By default a user's products keep 11 bits on recent GPUs and 8 on TPUs.
+
+        Every estimate of rounding here counts on all the bits of the kernel's type.
+        """
+        is_chosen = jax.config.jax_default_matmul_precision is not None  # type: ignore[attr-defined]
+        if is_chosen or self.is_closed:
+            return contextlib.nullcontext()
+        return jax.default_matmul_precision("highest")
 
     def _require_finite(self, examples: ExampleSet, name: str) -> None:
         mask = self.keywords.get("mask_constant")

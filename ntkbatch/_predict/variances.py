@@ -45,4 +45,6 @@ class Variances(NamedTuple):
 def rounding(epsilon: float, prior: Array | float, m: Array, diagonal: Array) -> Array:
     """The error of k** - 2 mᵀk* + mᵀK m, for each column of `m`, if those of K are independent."""
     spread = jnp.einsum("...ij,i->...j", m**2, diagonal, precision="highest")
-    return lax.stop_gradient(_ROUNDINGS * epsilon * (jnp.broadcast_to(prior, spread.shape) + spread))
+    return lax.stop_gradient(
+        _ROUNDINGS * epsilon * (jnp.broadcast_to(prior, spread.shape) + spread)
+    )

@@ -11,6 +11,7 @@ from jax import Array, lax
 from ntkbatch._core import compat
 from ntkbatch._core.types import AnyArray
 from ntkbatch._predict import precision, reports, ridge
+from ntkbatch._predict.linalg import lapack
 from ntkbatch._predict.precision import Double, Precise, plain
 from ntkbatch._predict.ridge import Ridge
 
@@ -47,13 +48,13 @@ class Factor(NamedTuple):
 @jax.jit
 def solve(lower: Array, b: Array) -> Array:
     """(L Lᵀ)⁻¹ b. LAPACK reads the transpose of a stored array without a copy."""
-    return jax.scipy.linalg.cho_solve((lower.T, False), b)
+    return lapack.cho_solve(lower.T, b, lower=False)
 
 
 @jax.jit
 def half_solve(lower: Array, b: Array) -> Array:
     """L⁻¹ b."""
-    return jax.scipy.linalg.solve_triangular(lower.T, b, trans=1)
+    return lapack.solve_triangular(lower.T, b, lower=False, transposed=True)
 
 
 @jax.jit
@@ -119,8 +120,8 @@ def _factor(
     scale = jnp.where(diagonal > 0, diagonal, fallback)[:, None]
     shift = regularizer.shift(diagonal)[:, None] + jitter * scale
     matrix = kernel + jnp.where(jnp.eye(side, dtype=bool), shift, 0)
-    lower = lax.linalg.cholesky(matrix, symmetrize_input=False)
-    weights = jax.scipy.linalg.cho_solve((lower, True), y)
+    lower = lapack.cholesky(matrix)
+    weights = lapack.cho_solve(lower, y, lower=True)
     volume = 2 * jnp.log(jnp.diagonal(lower)).sum() + side * math.log(2 * math.pi)
     log_likelihood = -((y * weights).sum() + y.shape[1] * volume) / 2
     least = _least_eigenvalue(*lax.stop_gradient((lower, scale)))
@@ -145,7 +146,7 @@ def _least_eigenvalue(lower: Array, scale: Array) -> Array:
     root = jnp.sqrt(scale)
     for _ in range(_INVERSE_ITERATIONS):
         unit = v / jnp.linalg.norm(v, axis=0, keepdims=True)
-        v = root * jax.scipy.linalg.cho_solve((lower, True), root * unit)
+        v = root * lapack.cho_solve(lower, root * unit, lower=True)
     return 1 / jnp.linalg.norm(v, axis=0).max()
 
 

@@ -16,7 +16,7 @@ from jax import Array, lax
 
 from ntkbatch._core.division import ceil_div
 from ntkbatch._predict import ridge
-from ntkbatch._predict.linalg import factor
+from ntkbatch._predict.linalg import factor, lapack
 from ntkbatch._runtime.progress import Progress
 
 _MOST_BLOCKS, _LEAST_WIDTH = 16, 256
@@ -79,7 +79,7 @@ def build(
     gram = jnp.eye(rank, dtype=diagonal.dtype)
     for block, span in zip(blocks, spans, strict=True):
         gram = jax.block_until_ready(_with_block(gram, block, diagonal[span]))
-    return Preconditioner(blocks, jnp.linalg.cholesky(gram), diagonal)
+    return Preconditioner(blocks, lapack.cholesky(gram), diagonal)
 
 
 def _floor(diagonal: Array) -> Array:
@@ -92,14 +92,14 @@ def _floor(diagonal: Array) -> Array:
 @jax.jit
 def _inverse_root(w: Array) -> Array:
     """Of W with a shift well above its rounding errors, which may exceed those of its type."""
-    w, identity = lax.stop_gradient(w), jnp.eye(len(w), dtype=w.dtype)
+    w, identity = lax.stop_gradient(w + w.T) / 2, jnp.eye(len(w), dtype=w.dtype)
 
     def fails(shift: Array) -> Array:
-        pivots = jnp.diagonal(jnp.linalg.cholesky(w + shift / 4 * identity))
+        pivots = jnp.diagonal(lapack.cholesky(w + shift / 4 * identity))
         return ~jnp.isfinite(pivots).all() & (shift < _MOST_SHIFT * jnp.diagonal(w).mean())
 
     shift = lax.while_loop(fails, lambda shift: 10 * shift, _floor(jnp.abs(jnp.diagonal(w))))
-    return factor.half_solve(jnp.linalg.cholesky(w + shift * identity), identity)
+    return factor.half_solve(lapack.cholesky(w + shift * identity), identity)
 
 
 @jax.jit

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from ntkbatch._predict import precision, reports, ridge
+from ntkbatch._predict.linalg import lapack
 from ntkbatch._predict.precision import Double, Precise, plain
 from ntkbatch._predict.ridge import Ridge
 
@@ -112,7 +113,7 @@ def _decompose(
 ) -> tuple[Spectrum, Array]:
     side, diagonal = len(kernel), jnp.diagonal(kernel)
     matrix = (kernel + kernel.T) / 2 + jnp.diag(regularizer.shift(diagonal))
-    values, vectors = jnp.linalg.eigh(lax.stop_gradient(matrix))
+    values, vectors = lapack.eigh(lax.stop_gradient(matrix))
     unit = lax.stop_gradient(jnp.where(diagonal.max() > 0, diagonal.mean(), 1))
     own_error = 4 * jnp.finfo(values.dtype).eps * values[-1]
     floor = jnp.maximum(ridge.rounding_floor(side, epsilon) * unit, own_error)
@@ -165,7 +166,7 @@ def _of_eigenvalues(
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _of_matrix(function: _Filter, matrix: Array, times: Array, shifts: Array, b: Array) -> Array:
-    values, vectors = jnp.linalg.eigh(matrix)
+    values, vectors = lapack.eigh(matrix)
     return _of_eigenvalues(function, values, vectors, times, shifts, b)
 
 
@@ -176,7 +177,7 @@ def _of_matrix_jvp(
 ) -> tuple[Array, Array]:
     """By Daleckii and Krein's formula. The derivative of `eigh` is NaN at equal eigenvalues."""
     (matrix, times, shifts, b), (d_matrix, d_times, _, d_b) = primals, tangents
-    values, vectors = jnp.linalg.eigh(matrix)
+    values, vectors = lapack.eigh(matrix)
     result, rest = jax.jvp(
         lambda times, b: _of_eigenvalues(function, values, vectors, times, shifts, b),
         (times, b),

@@ -11,6 +11,7 @@ from jax import Array
 from ntkbatch._core import arrays
 from ntkbatch._core.types import Scalar
 from ntkbatch._predict import precision, reports, ridge
+from ntkbatch._predict.linalg import lapack
 from ntkbatch._predict.outputs import Outputs, kernel_matrix
 from ntkbatch._predict.precision import Precise
 from ntkbatch._predict.predictors import moments
@@ -178,4 +179,4 @@ def max_learning_rate(
     )
     matrix = kernel_matrix(kernel).astype(jnp.promote_types(kernel.dtype, np.float32))
     size = side if y_train_size is None else y_train_size
-    return 2 * (1 + momentum) * size / (jnp.linalg.eigvalsh(matrix)[-1] + eps)
+    return 2 * (1 + momentum) * size / (lapack.eigh(matrix)[0][-1] + eps)

@@ -12,7 +12,7 @@ from jax import Array
 from ntkbatch._core import get as getting
 from ntkbatch._core.types import AnyArray, Scalar
 from ntkbatch._engine.batch import tiler_of
-from ntkbatch._predict import kernel_argument, reports, ridge
+from ntkbatch._predict import kernel_argument, precision, reports, ridge
 from ntkbatch._predict.example_set import ExampleSet
 from ntkbatch._predict.precision import Double, Precise
 from ntkbatch._predict.predictors import descent, inference, moments
@@ -137,7 +137,7 @@ class Ensemble:
         widens = source.can_widen and reports.has_room(len(needed) * training.peak_bytes(clock, 8))
         decomposed = {n: training.decomposed(n, kernels[n], clock, not widens) for n in names}
         if any(each is None for each in decomposed.values()):
-            logging.getLogger("ntkbatch").info("float32 is not enough; computing again in float64.")
+            logging.getLogger("ntkbatch").info(precision.widening_note())
             del kernels, decomposed
             self._source, self._kernels = source.replace(wide=True), {}
             training.forget()
@@ -200,7 +200,9 @@ class Ensemble:
         for name, kernel in decomposed.items():
             nngp = (kernels["nngp"], cross["nngp"]) if name == "ntk" else None
             mean = moments.test_mean(kernel, clock.times, training.y, cross[name])
-            covariance = moments.test_covariance(kernel, clock.times, kernels[name], cross[name], prior, nngp)
+            covariance = moments.test_covariance(
+                kernel, clock.times, kernels[name], cross[name], prior, nngp
+            )
             gaussian = Gaussian(outputs.array(mean), outputs.covariance(covariance))
             gaussians.append(jax.tree.map(clock.shaped, gaussian))
         return gaussians

@@ -8,9 +8,6 @@ from ntkbatch._runtime import memory, processes
 from ntkbatch._runtime.devices import default_device
 from ntkbatch._runtime.memory import MemoryBudgetError, format_bytes
 
-INPUT_SHARE = 0.25
-"""The inputs stay on the device if they take no more of the limit."""
-
 _Result = TypeVar("_Result")
 
 

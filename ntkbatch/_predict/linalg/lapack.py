@@ -1,0 +1,125 @@
+"""JAX's dense decompositions, except that a CPU takes a stack of matrices one at a time.
+
+JAX hands the matrices of a stack to the threads that run programs, and waits for them. When the
+programs of several CPU devices all wait so, as under `pmap(vmap(...))`, no thread is left.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, mlir
+
+from ntkbatch._core import compat
+
+_dot = functools.partial(jnp.matmul, precision="highest")
+
+
+def cholesky(matrix: Array) -> Array:
+    """The lower factor, from the lower triangle."""
+    return _cholesky_p.bind(matrix)[0]
+
+
+def eigh(matrix: Array) -> tuple[Array, Array]:
+    """The eigenvalues of a symmetric matrix, in rising order, and its eigenvectors."""
+    values, vectors = _eigh_p.bind((matrix + matrix.mT) / 2)
+    return values, vectors
+
+
+def solve_triangular(a: Array, b: Array, lower: bool, transposed: bool) -> Array:
+    """a⁻¹ b or a⁻ᵀ b, for the `lower` or the upper triangle of `a`."""
+    dtype = jnp.result_type(a, b)
+    operands = compat.vary_together((a.astype(dtype), b.astype(dtype)))
+    return _solve_p.bind(*operands, lower=lower, transposed=transposed)[0]
+
+
+def cho_solve(a: Array, b: Array, lower: bool) -> Array:
+    """(a aᵀ)⁻¹ b if `a` is `lower`, and otherwise (aᵀ a)⁻¹ b."""
+    return solve_triangular(a, solve_triangular(a, b, lower, not lower), lower, lower)
+
+
+def _primitive(name: str, function: Callable[..., Sequence[Array]]) -> Primitive:
+    """Of a function of matrices, which have the same leading axes."""
+    primitive = Primitive(f"ntkbatch_{name}")
+    primitive.multiple_results = True
+
+    def in_turn(*stacks: Array, **params: bool) -> Sequence[Array]:
+        if not (lead := stacks[0].shape[:-2]):
+            return function(*stacks, **params)
+        flat = [x.reshape(math.prod(lead), *x.shape[-2:]) for x in stacks]
+        results = lax.map(lambda each: function(*each, **params), flat)
+        return [x.reshape(*lead, *x.shape[1:]) for x in results]
+
+    def shapes(*avals: jax.core.ShapedArray, **params: bool) -> Sequence[object]:
+        return jax.make_jaxpr(functools.partial(function, **params))(*avals).out_avals
+
+    def batched(
+        operands: Sequence[Array], axes: Sequence[int | None], **params: bool
+    ) -> tuple[Sequence[Array], list[int]]:
+        if axes[0] is None and axes[-1] is not None:  # Further right sides for one matrix.
+            b = jnp.moveaxis(operands[1], axes[-1], -1)
+            columns = b.reshape(*b.shape[:-2], math.prod(b.shape[-2:]))
+            return [primitive.bind(operands[0], columns, **params)[0].reshape(b.shape)], [
+                b.ndim - 1
+            ]
+        results = primitive.bind(*jax.vmap(lambda *x: x, tuple(axes))(*operands), **params)
+        return results, [0] * len(results)
+
+    primitive.def_impl(in_turn)
+    primitive.def_abstract_eval(shapes)
+    compat.register_batching(primitive, batched)
+    compat.allow_in_shard_map(primitive)
+    mlir.register_lowering(primitive, mlir.lower_fun(function))
+    mlir.register_lowering(primitive, mlir.lower_fun(in_turn), platform="cpu")
+    return primitive
+
+
+def _solve(a: Array, b: Array, *, lower: bool, transposed: bool) -> list[Array]:
+    return [lax.linalg.triangular_solve(a, b, left_side=True, lower=lower, transpose_a=transposed)]
+
+
+_cholesky_p = _primitive("cholesky", lambda a: [lax.linalg.cholesky(a, symmetrize_input=False)])
+_eigh_p = _primitive("eigh", lambda a: list(jnp.linalg.eigh(a, symmetrize_input=False)))
+_solve_p = _primitive("triangular_solve", _solve)
+
+
+def _cholesky_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[list[Array], ...]:
+    """dL = L Φ(L⁻¹ dA L⁻ᵀ), where Φ keeps the lower triangle and half the diagonal."""
+    lower = cholesky(primals[0])
+    half = solve_triangular(lower, tangents[0].mT, True, False)
+    whitened = solve_triangular(lower, half.mT, True, False)
+    return [lower], [_dot(lower, jnp.tril(whitened) + jnp.tril(whitened, -1)) / 2]
+
+
+def _eigh_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[list[Array], ...]:
+    values, vectors = _eigh_p.bind(primals[0])
+    change = _dot(_dot(vectors.mT, tangents[0]), vectors)
+    diagonal = jnp.broadcast_to(jnp.eye(values.shape[-1], dtype=bool), change.shape)
+    gaps = jnp.where(diagonal, jnp.inf, values[..., None, :] - values[..., None])
+    return [values, vectors], [jnp.diagonal(change, 0, -2, -1), _dot(vectors, change / gaps)]
+
+
+def _solve_jvp(
+    primals: Sequence[Array], tangents: Sequence[Array], *, lower: bool, transposed: bool
+) -> tuple[list[Array], ...]:
+    (a, b), (d_a, d_b) = primals, tangents
+    x = solve_triangular(a, b, lower, transposed)
+    if type(d_a) is not ad.Zero:
+        d_a = jnp.tril(d_a) if lower else jnp.triu(d_a)
+        moved = -_dot(d_a.mT if transposed else d_a, x)
+        d_b = moved if type(d_b) is ad.Zero else d_b + moved
+    return [x], [solve_triangular(a, d_b, lower, transposed)]
+
+
+def _solve_transpose(
+    cotangents: Sequence[Array], a: Array, _: object, *, lower: bool, transposed: bool
+) -> list[Array | None]:
+    return [None, solve_triangular(a, ad.instantiate_zeros(cotangents[0]), lower, not transposed)]
+
+
+ad.primitive_jvps.update({_cholesky_p: _cholesky_jvp, _eigh_p: _eigh_jvp, _solve_p: _solve_jvp})
+ad.primitive_transposes[_solve_p] = _solve_transpose
