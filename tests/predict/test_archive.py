@@ -106,6 +106,20 @@ def test_damage_anywhere_is_an_error_or_harmless(tmp_path):
             predict.load(path)
 
 
+def test_a_damaged_header_of_a_long_array_allocates_nothing(tmp_path):
+    """Its checksum is read long after its header. Any digit of a size or a method may change."""
+    path = tmp_path / "damaged.npz"
+    predict.fit(mlp().kernel_fn, examples(3, 9000), Y[:3]).save(path)
+    whole = path.read_bytes()
+    header, entry = whole.index(b"\x93NUMPY"), whole.index(b"PK\x01\x02")
+    changes = [(at, value) for at in range(header, header + 80) for value in b"9e(\xff"]
+    for at, value in [*changes, *((entry + 10, method) for method in (8, 12, 14, 93))]:
+        if whole[at] != value:
+            path.write_bytes(whole[:at] + bytes([value]) + whole[at + 1 :])
+            with pytest.raises(ValueError, match=r"damaged\.npz is damaged"):
+                predict.load(path)
+
+
 def test_other_files_are_refused(tmp_path, monkeypatch):
     np.savez(tmp_path / "pickled.npz", ntkbatch_posterior=np.array([print], object))
     with pytest.raises(ValueError, match="not a saved posterior"):

@@ -1,6 +1,7 @@
 """Kernels that are singular or nearly so: never a silent NaN, and never a negative variance."""
 
 import contextlib
+import re
 import warnings
 
 import jax
@@ -14,6 +15,7 @@ from ntkbatch._core import compat
 from ntkbatch.predict import AccuracyWarning
 
 TWINS, LABELS, TEST = np.ones((2, 1)), np.array([[1.0], [3.0]]), np.array([[2.0]])
+BOTH = ("nngp", "ntk")
 LINEAR = stax.Dense(1).kernel_fn
 
 
@@ -45,8 +47,9 @@ def gaussian(way, **ridge):
 def test_repeated_examples(way, dtype):
     with_ridge = gaussian(way, diag_reg=0.5, diag_reg_absolute_scale=True)
     assert with_ridge == pytest.approx((3.2, 0.8), abs=1e-5)
-    with pytest.warns(AccuracyWarning, match=r"singular.*jitter of \d") as caught:
+    with pytest.warns(AccuracyWarning) as caught:  # The variance of 0 is below the rounding, too.
         assert gaussian(way, diag_reg=0) == pytest.approx((4, 0), abs=2e-4)
+    assert re.search(r"singular.*jitter of \d", str(caught[0].message))
     assert caught[0].filename == __file__
 
 
@@ -77,6 +80,7 @@ def test_float32_regression_on_scalars_is_near_float64():
         np.testing.assert_allclose(found, mean, atol=1e-2)
 
 
+@pytest.mark.filterwarnings("ignore:.* variances are near or below the rounding")
 @pytest.mark.parametrize("diag_reg", [thorough(1e-3), thorough(1e-5), 1e-7])
 def test_variances_of_a_smooth_kernel(diag_reg):
     x = np.linspace(-3, 3, 40, dtype=np.float32)[:, None]
@@ -102,6 +106,46 @@ def test_variances_of_a_smooth_kernel(diag_reg):
     variance = predict.fit(kernel_fn, x, y, "nngp", diag_reg=diag_reg).variance(z)
     np.testing.assert_allclose(variance, np.diagonal(expected.nngp.covariance), atol=1e-5)
     assert (variance >= 0).all()
+
+
+@pytest.mark.parametrize(
+    ("way", "get", "diag_reg", "dtype", "warns"),
+    [
+        ("cholesky", "ntk", 1e-4, "float32", True),
+        ("cholesky", "nngp", 1e-5, "float32", True),
+        ("cholesky", "nngp", 1e-1, "float32", False),
+        ("cg", "nngp", 1e-1, "float32", False),
+        ("kernels", "ntk", 1e-4, "float32", True),
+        thorough("cg", "ntk", 1e-4, "float32", True),
+        thorough("cholesky", "ntk", 1e-4, "float64", False),
+    ],
+)
+def test_a_small_variance_is_right_or_reported(way, get, diag_reg, dtype, warns):
+    network = stax.serial(stax.Dense(1, 1.5, 0.1), stax.Relu(), stax.Dense(1))
+    kernel_fn = nb.batch(network.kernel_fn, device_count=1)
+    x, z = np.linspace(-2, 2, 300, dtype=np.float32)[:, None], np.float32([[-1.5], [0.9]])
+    with compat.enable_x64(True):
+        both = jax.tree.map(np.asarray, network.kernel_fn(np.r_[x, z].astype(float), None, BOTH))
+    ridge = diag_reg * getattr(both, get).diagonal()[:-2].mean() * np.eye(300)
+    m = np.linalg.solve(getattr(both, get)[:-2, :-2] + ridge, getattr(both, get)[:-2, -2:])
+    spread = (both.nngp[:-2, :-2] + ridge * (get == "nngp")) @ m
+    expected = both.nngp.diagonal()[-2:] - (m * (2 * both.nngp[:-2, -2:] - spread)).sum(0)
+
+    def variance():
+        if way == "kernels":
+            train, *test = (kernel_fn(*sets, BOTH) for sets in ((x, None), (z, x), (z, None)))
+            return predict.gp_inference(train, x, diag_reg)(get, *test).covariance.diagonal()
+        options = {"diag_reg": diag_reg, "solver": way, "compute_dtype": dtype}
+        if way == "cg":  # A weak preconditioner, and a solve that stops early.
+            options |= {"memory_limit": "200KiB", "tolerance": 1e-2}
+        return predict.fit(kernel_fn, x, x, get, **options).variance(z)
+
+    if warns:
+        with pytest.warns(AccuracyWarning) as caught:
+            variance()
+        assert any("2 of 2 variances are near or below" in str(w.message) for w in caught)
+    else:
+        assert_close(variance(), expected, 1e-2)
 
 
 def test_noisy_labels_that_float32_cannot_fit_are_fitted_in_float64_or_reported():

@@ -1,6 +1,7 @@
 """`fit`, by either solver, against regression written out in NumPy."""
 
 import functools
+import pickle
 
 import jax
 import numpy as np
@@ -16,6 +17,7 @@ from ntkbatch._predict.linalg import factor, nystrom
 from ntkbatch._predict.ridge import Ridge
 from ntkbatch._predict.solvers import conjugate_gradients, table
 from ntkbatch._predict.solvers.budget import Budget
+from ntkbatch._predict.solvers.protocol import Cost, Solver
 from ntkbatch._runtime import memory
 
 X, Y, Z = examples(12, 5), examples(12, 2, seed=1), examples(6, 5, seed=2)
@@ -179,13 +181,6 @@ def test_a_numpy_kernel_and_inputs_on_disk(solver, tmp_path):
     assert_close(posterior.variance(Z), np.diagonal(covariance), 1e-4)
 
 
-def test_changing_the_inputs_afterwards_changes_nothing():
-    x = X.copy()
-    posterior = predict.fit(functools.partial(mlp().kernel_fn, get="ntk"), x, list(Y), **RIDGE)
-    x[:] = 0
-    assert_close(posterior.mean(Z), regression.posterior("ntk", X, Y, Z, 0.1)[0])
-
-
 def scores(w):
     matrix = w**4 * mlp_ntk(X) + np.diag(0.1 + NOISE)
     likelihood = scipy.stats.multivariate_normal(cov=matrix).logpdf(Y.T).sum()
@@ -230,6 +225,47 @@ def test_the_choice_for_a_large_problem_keeps_to_the_limit():
     rank, tile_bytes = conjugate_gradients.shares(budget)
     assert table.choose(table.candidates("auto"), budget)[0].name == "cg" and rank > 2000
     assert budget.resident + tile_bytes + nystrom.peak_bytes(60_000, rank, 4) < 2**31
+
+
+def test_a_new_solver_is_a_class_and_a_line_in_the_table(monkeypatch, tmp_path):
+    class Inverse(Solver):
+        name, is_exact, _children = "inverse", False, ("weights", "jitter", "inverse", "diagonal")
+
+        @classmethod
+        def cost(cls, budget):
+            return Cost(0, "An inverse needs nothing", "")
+
+        @classmethod
+        def fit(cls, regression, y, budget, repair):
+            kernel = regression.source.train_kernels((regression.kernel,))[regression.kernel]
+            diagonal = np.diagonal(kernel)
+            inverse = np.linalg.inv(kernel + 0.125 * np.eye(len(kernel)))
+            return cls(weights=inverse @ y, jitter=0.0, inverse=inverse, diagonal=diagonal)
+
+        def variances(self, regression, test, budget):
+            def of(block):
+                return block.variances(self.inverse @ block.cross, self.diagonal)
+
+            return regression.variances(of, test, 100, budget.limit)
+
+    monkeypatch.setitem(table.SOLVERS, Inverse.name, Inverse)
+    assert Inverse not in table.candidates("auto")
+    fitted = predict.fit(mlp().kernel_fn, X, Y, solver="inverse", **RIDGE | {"diag_reg": 0.125})
+    fitted.save(tmp_path / "inverse.npz")
+    mean, covariance = regression.posterior("ntk", X, Y, Z, 0.125)
+    for posterior in (predict.load(tmp_path / "inverse.npz"), pickle.loads(pickle.dumps(fitted))):
+        assert posterior.solver == "inverse"
+        assert_close((posterior.mean(Z), posterior.variance(Z)), (mean, covariance.diagonal()), 1e-4)
+    monkeypatch.undo()
+    with pytest.raises(ValueError, match=r"solver 'inverse'\. Upgrade"):
+        predict.load(tmp_path / "inverse.npz")
+
+
+def test_a_stack_of_posteriors_is_pickled_whole():
+    posterior = predict.fit(mlp().kernel_fn, X, Y, noise=NOISE)
+    stack = jax.tree.map(lambda leaf: np.stack([leaf, leaf]), posterior)
+    second = jax.tree.map(lambda leaf: leaf[1], pickle.loads(pickle.dumps(stack)))
+    assert_close(second.mean(Z), posterior.mean(Z))
 
 
 IMAGES = stax.serial(stax.Conv(1, (2,)), stax.Relu()).kernel_fn

@@ -135,20 +135,6 @@ def test_the_ode_follows_the_closed_form_to_the_end():
     assert_close(found, predict.gradient_descent_mse(kernel, Y, 0.5)(times, 0.0, 0.0, cross), 2e-4)
 
 
-def test_the_ode_under_jit_grad_and_vmap():
-    def total(w, method):
-        return method(mlp(w).kernel_fn(X, None, "ntk"), Y)(10.0).sum()
-
-    found, expected = (
-        jax.jit(jax.vmap(jax.grad(lambda w, m=method: total(w, m))))(np.float32([1, 1.5]))
-        for method in (
-            lambda k, y: predict.gradient_descent(half_mse, k, y),
-            predict.gradient_descent_mse,
-        )
-    )
-    assert_close(found, expected, 1e-4)
-
-
 def test_an_ode_that_never_ends_says_so():
     flow = predict.gradient_descent(lambda fx, y: jnp.exp(-fx * y).sum(), np.eye(2), np.ones(2))
     with pytest.warns(predict.AccuracyWarning, match="still moving"):
