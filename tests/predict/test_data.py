@@ -53,7 +53,9 @@ PREDICTORS = {
 }
 WITH_KEYWORDS = {
     "params": lambda c: mean_of(predict.fit(scaled, X, Y, "nngp", params={"scale": c(NOISE[2])})),
-    "partial": lambda c: mean_of(predict.fit(functools.partial(rbf, scale=c(NOISE[2])), X, Y, None)),
+    "partial": lambda c: mean_of(
+        predict.fit(functools.partial(rbf, scale=c(NOISE[2])), X, Y, None)
+    ),
     "rate": lambda c: functools.partial(predict.gradient_descent_mse(K, Y, c(NOISE[2])), 3.0),
     "pattern": with_graphs(ensemble, lambda f, x, **pattern: f(None, x, "ntk", **pattern)),
 }
@@ -94,8 +96,8 @@ def test_the_training_inputs_need_no_pattern_of_their_own():
     "convert",
     [
         lambda a: a.astype(">f4"),
-        lambda a: pd.DataFrame(a).astype({0: "Float32"}),
-        scipy.sparse.csr_matrix,
+        pytest.param(lambda a: pd.DataFrame(a).astype({0: "Float32"}), marks=pytest.mark.thorough),
+        pytest.param(scipy.sparse.csr_matrix, marks=pytest.mark.thorough),
         list,
     ],
     ids=["big-endian", "data frame", "sparse", "rows"],

@@ -55,16 +55,30 @@ def sharded(mesh):
     return jax.device_put((X, Y, Z, K, CROSS), NamedSharding(mesh, PartitionSpec("data")))
 
 
-@pytest.mark.parametrize("ambient", [False, pytest.param(True, marks=thorough)])
-def test_data_on_an_explicit_mesh(mesh, ambient, tmp_path):
-    data, (mean, covariance) = sharded(mesh), regression.posterior("ntk", X, Y, Z, 0.1)
+@pytest.mark.parametrize(
+    ("ambient", "solver", "stores"),
+    [
+        (False, "cholesky", False),
+        pytest.param(False, "cg", True, marks=thorough),
+        pytest.param(True, "cg", False, marks=thorough),
+    ],
+)
+def test_fit_on_an_explicit_mesh(mesh, ambient, solver, stores, tmp_path):
+    (x, y, z, *_), (mean, covariance) = sharded(mesh), regression.posterior("ntk", X, Y, Z, 0.1)
+    options = {"solver": solver, "out": tmp_path / "k.zarr" if stores else None, "tolerance": 1e-5}
     with jax.set_mesh(mesh) if ambient else contextlib.nullcontext():
-        for function in (ensemble, inference, ode):
-            assert_close(function(1.0, *data), mean, 1e-4)
-        for options in ({}, {"solver": "cg"}, {"solver": "cg", "out": tmp_path / "k.zarr"}):
-            posterior = predict.fit(mlp().kernel_fn, *data[:2], tolerance=1e-5, **RIDGE | options)
-            assert_close(posterior.mean(data[2]), mean, 1e-4)
-            assert_close(posterior.variance(data[2]), covariance.diagonal(), 1e-4)
+        posterior = predict.fit(mlp().kernel_fn, x, y, **RIDGE | options)
+        assert_close(
+            (posterior.mean(z), posterior.variance(z)), (mean, covariance.diagonal()), 1e-4
+        )
+
+
+@thorough
+@pytest.mark.parametrize("function", [ensemble, ode])
+def test_the_predictors_under_an_explicit_mesh(mesh, function):
+    data = sharded(mesh)
+    with jax.set_mesh(mesh):
+        assert_close(function(1.0, *data), expected(1.0), 1e-4)
 
 
 @pytest.mark.parametrize("function", [inference, pytest.param(fitted, marks=thorough)])

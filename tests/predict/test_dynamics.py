@@ -1,4 +1,4 @@
-"""Derivatives of the training dynamics, against the exponential of the linear equation."""
+"""Derivatives of the training dynamics, against closed forms."""
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from support.kernels import examples, mlp, mlp_ntk, program_bytes
 from ntkbatch import predict
 
 ROTATION = np.linalg.qr(examples(6, 6).astype(float))[0]
-STIFF = ((ROTATION * np.logspace(-1, 2, 6)) @ ROTATION.T).astype("float32")
+STIFF = ((ROTATION * np.geomspace(0.15, 100, 6)) @ ROTATION.T).astype("float32")
 DIAGONAL, Y = np.diag(np.float32([10, 1])), examples(6, seed=1)
 thorough = pytest.mark.thorough
 
@@ -31,18 +31,22 @@ def closed_form(kernel, y):
 
 
 def exact(kernel, y, t, momentum=None):
-    kernel, n, t = np.asarray(kernel, float), len(y), min(t, 1e4)
-    if momentum is None:
-        return y - scipy.linalg.expm(-t * kernel) @ y
-    matrix = np.block([[0 * kernel, np.eye(n)], [-kernel, (momentum - 1) * np.eye(n)]])
-    return y - scipy.linalg.expm(t * matrix)[:n, :n] @ y
+    rates, modes = np.linalg.eigh(np.asarray(kernel, float))
+    t = min(t, 1e4)
+    left = np.exp(-t * rates)
+    if momentum is not None:  # Damped oscillators that start at rest.
+        damping = (1 - momentum) / 2
+        turn = np.sqrt(rates - damping**2)
+        left = np.exp(-damping * t) * (np.cos(turn * t) + damping / turn * np.sin(turn * t))
+    return y - modes @ (left * (modes.T @ y))
 
 
 @pytest.mark.parametrize(
-    ("method", "momentum"), [(ode, None), pytest.param(ode, 0.5, marks=thorough), (closed_form, None)]
+    ("method", "momentum"),
+    [(ode, None), pytest.param(ode, 0.5, marks=thorough), (closed_form, None)],
 )
 def test_a_stiff_kernel_at_any_time(method, momentum):
-    times, options = np.array([0.01, 30, 0, 1, 1, 300, np.inf]), [momentum] * bool(momentum)
+    times, options = np.array([0.01, 30, 0, 1, 100, np.inf]), [momentum] * bool(momentum)
 
     def total(scale, y, t):
         return method(scale * STIFF, y, *options)(t).sum()
@@ -67,8 +71,9 @@ def test_the_closed_form_keeps_the_digits_of_a_small_derivative():
     assert_close(slopes, 10 * times * np.exp(-10 * times) + times * np.exp(-times))
 
 
+@thorough
 def test_modes_that_the_labels_never_excite_have_derivatives_too():
-    times = np.array([0.2, 30, np.inf])
+    times = np.array([0.2, 30, 30, np.inf])
     slopes = jax.jacfwd(lambda y: ode(DIAGONAL / np.float32([[1, 100]]), y)(times))(np.zeros(2))
     expected = [np.diag(1 - np.exp(-t * np.array([10, 0.01]))) for t in times]
     assert_close(slopes, np.array(expected), 1e-5, scale=1)

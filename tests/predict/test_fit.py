@@ -255,7 +255,9 @@ def test_a_new_solver_is_a_class_and_a_line_in_the_table(monkeypatch, tmp_path):
     mean, covariance = regression.posterior("ntk", X, Y, Z, 0.125)
     for posterior in (predict.load(tmp_path / "inverse.npz"), pickle.loads(pickle.dumps(fitted))):
         assert posterior.solver == "inverse"
-        assert_close((posterior.mean(Z), posterior.variance(Z)), (mean, covariance.diagonal()), 1e-4)
+        assert_close(
+            (posterior.mean(Z), posterior.variance(Z)), (mean, covariance.diagonal()), 1e-4
+        )
     monkeypatch.undo()
     with pytest.raises(ValueError, match=r"solver 'inverse'\. Upgrade"):
         predict.load(tmp_path / "inverse.npz")

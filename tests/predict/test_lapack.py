@@ -30,6 +30,7 @@ def theirs(a, b):
 def test_stacks_and_derivatives(transform, x64):
     a, b = examples(2, 3, 3) + 3 * np.eye(3)[None], examples(3, 2, 4, seed=1)
     results = [
-        jax.jit(jax.vmap(jax.vmap(transform(f), (None, 2)), (0, None)))(a, b) for f in (ours, theirs)
+        jax.jit(jax.vmap(jax.vmap(transform(f), (None, 2)), (0, None)))(a, b)
+        for f in (ours, theirs)
     ]
     assert_close(*results, 1e-9)

@@ -42,7 +42,7 @@ class Sum(NamedTuple):
 
     def plus(self, term: Array) -> "Sum":
         total = self.total + (term + self.lost)
-        return Sum(total, lax.stop_gradient((term + self.lost) - (total - self.total)))
+        return Sum(total, (term + self.lost) - (total - self.total))
 
 
 class Point(NamedTuple):
