@@ -20,8 +20,7 @@ from ntkbatch._engine.batch import BatchedKernel
 from ntkbatch._engine.options import Options
 from ntkbatch._engine.tiler import Tiler
 from ntkbatch._network.kernel_fn import KernelFn
-from ntkbatch._network.layer import Layer
-from ntkbatch._network.rule import requirements_of
+from ntkbatch._network.rule import KernelRule, requirements_of
 from ntkbatch._predict import example_set, placement, precision, reports
 from ntkbatch._predict.example_set import ExampleSet
 from ntkbatch._predict.training import field
@@ -151,7 +150,7 @@ class Source(Node):
         return not compat.is_tracing() and self.options.progress
 
     @property
-    def network(self) -> Layer | None:
+    def network(self) -> KernelRule | None:
         """The network of `stax`, if the kernel function is its own."""
         return self.function.layer if isinstance(self.function, KernelFn) else None
 
