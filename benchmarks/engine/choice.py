@@ -1,8 +1,9 @@
 """`auto` is within 1.25x of the fastest strategy and tile picked by hand."""
 
+import functools
 from unittest import mock
 
-from harness import FUNCTIONS, examples, header, row, seconds
+from harness import FUNCTIONS, examples, header, medians, row, seconds
 
 import ntkbatch as nb
 from ntkbatch._engine.planning import timing
@@ -20,8 +21,7 @@ CASES = [
 ]
 
 
-def best_of(batched, x1, x2):
-    return min(seconds(lambda: batched(x1, x2)) for _ in range(4))
+FINALISTS, FINAL_SECONDS, LEAST_ROUNDS = 2, 3.0, 7
 
 
 def by_hand(function, x1, x2, strategy, side):
@@ -29,7 +29,7 @@ def by_hand(function, x1, x2, strategy, side):
     batched = nb.batch(function, side, strategy=strategy, progress=False)
     with mock.patch.object(timing.TimeModel, "fastest", lambda self, tiles: len(tiles) - 1):
         batched.plan(x1, x2)
-    return best_of(batched, x1, x2)
+    return functools.partial(batched, x1, x2)
 
 
 def main():
@@ -41,9 +41,17 @@ def main():
         strategies = ["batch-only"] if name == "NumPy" else ["jit-of-batch", "jit-before-batch"]
         picks = [(strategy, side) for strategy in strategies for side in sides]
         picks += [("whole", n1)] * (name != "NumPy")
-        times = {pick: by_hand(function, x1, x2, *pick) for pick in picks}
-        (strategy, side), auto = min(times, key=times.get), nb.batch(function, progress=False)
-        plan, ratio = auto.plan(x1, x2), best_of(auto, x1, x2) / times[strategy, side]
+        calls = {pick: by_hand(function, x1, x2, *pick) for pick in picks}
+        # The best of many timings is a lucky one, so the finalists are timed afresh beside `auto`.
+        heats = {pick: min(seconds(call), seconds(call)) for pick, call in calls.items()}
+        finalists = sorted(heats, key=heats.get)[:FINALISTS]
+        auto = nb.batch(function, progress=False)
+        plan = auto.plan(x1, x2)
+        runners = [functools.partial(auto, x1, x2), *map(calls.get, finalists)]
+        rounds = max(LEAST_ROUNDS, int(FINAL_SECONDS / len(runners) / heats[finalists[0]]))
+        automatic, *manual = medians(runners, rounds)
+        best, (strategy, side) = min(zip(manual, finalists, strict=True))
+        ratio = automatic / best
         met &= ratio <= 1.25
         chosen = "{}, {} x {}".format(plan.strategy, *plan.tile)
         row(name, f"{n1} x {n2 or 'None'}", chosen, f"{strategy}, {side} x {side}", f"{ratio:.2f}")

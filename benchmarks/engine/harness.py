@@ -6,6 +6,7 @@ import gc
 import json
 import pathlib
 import re
+import statistics
 import subprocess
 import sys
 import time
@@ -66,6 +67,8 @@ FUNCTIONS = {
     "dense": (ntk(dense), (784,)),
     "dense, XLA": (ntk(dense, "xla"), (784,)),
     "shallow": (ntk(functools.partial(dense, depth=2)), (16,)),
+    "wide": (ntk(functools.partial(dense, depth=1)), (3072,)),
+    "very wide": (ntk(functools.partial(dense, depth=1)), (100_000,)),
     "flat": (ntk(FLAT), (16, 16, 3)),
     "pooled": (ntk(POOLED), (8, 8, 1)),
     "pooled, XLA": (ntk(POOLED, "xla"), (8, 8, 1)),
@@ -86,6 +89,12 @@ def seconds(function):
     started = time.perf_counter()
     jax.block_until_ready(function())
     return time.perf_counter() - started
+
+
+def medians(functions, rounds):
+    """The median seconds of each function. They take turns, so that a slow spell is shared."""
+    times = [[seconds(function) for function in functions] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*times, strict=True)]
 
 
 def growth(function):

@@ -4,6 +4,7 @@ import logging
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from harness import FUNCTIONS, MIB, examples, growth, header, in_subprocess, row
 
 import ntkbatch as nb
@@ -21,6 +22,7 @@ MIXES = [
     ("dense, XLA", 6000, 5000, 0, 128, "call"),
     ("shallow", 2000, 2000, 8, 400, "vmap(grad)"),
     ("shallow", 10000, 0, 0, 32, "to host"),
+    ("very wide", 300, 0, 0, 32, "from host"),
     ("user's matmul", 7000, 7000, 0, 256, "call"),
     ("user's patches", 200, 200, 8, 16, "vmap"),
     ("user's patches", 128, 128, 0, 2048, "whole"),
@@ -36,6 +38,8 @@ def measure(name, n1, n2, values, limit, mode):
         "progress": False,
     }
     x1, x2 = examples(name, n1), examples(name, n2, 1) if n2 else None
+    if mode == "from host":
+        x1 = np.array(x1)
     if not values:
         batched = nb.batch(FUNCTIONS[name][0](1.5), **options)
         plan = batched.plan(x1, x2)

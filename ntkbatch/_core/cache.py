@@ -5,6 +5,10 @@ import weakref
 from collections.abc import Hashable
 from typing import Any
 
+import jax
+
+from ntkbatch._core.types import TreeDef
+
 _RECENT = 4
 
 
@@ -16,6 +20,14 @@ _by_structure: weakref.WeakValueDictionary[Hashable, ProgramCache] = weakref.Wea
 _by_owner: weakref.WeakKeyDictionary[object, ProgramCache] = weakref.WeakKeyDictionary()
 # A loop that builds a network, calls it and drops it would otherwise compile on every pass.
 _recent: collections.deque[ProgramCache] = collections.deque(maxlen=_RECENT)
+_structures: weakref.WeakKeyDictionary[object, TreeDef] = weakref.WeakKeyDictionary()
+
+
+def structure_of(node: object) -> TreeDef:
+    """That of an immutable pytree. Walking a network takes longer than a small kernel does."""
+    if node not in _structures:
+        _structures[node] = jax.tree.structure(node)
+    return _structures[node]
 
 
 def programs_for(owner: object, structure: Hashable) -> ProgramCache:

@@ -67,7 +67,7 @@ class Tiler:
         traced = compat.is_tracing()
         programs = self.programs
         if isinstance(function, KernelFunction):
-            programs = cache.programs_for(function, jax.tree.structure(function))
+            programs = cache.programs_for(function, cache.structure_of(function))
         key = self._key(parts, traced)
         captured: list[jax.Array] = []
         tiled = programs.get(key)

@@ -84,7 +84,7 @@ class KernelFn(KernelFunction):
 
     def _packed(self, *args: object, **kwargs: object) -> KernelFunction:
         network, call = self._bind(*args, **kwargs)
-        return _Packed(network, jax.tree.structure(self.layer), call.compiled.widens)
+        return _Packed(network, cache.structure_of(self.layer), call.compiled.widens)
 
     def _bind(self, *args: object, **kwargs: object) -> tuple[PackedNetwork, _Call]:
         """The call in a type that suits its data, and the hyperparameters packed for it."""
@@ -112,7 +112,7 @@ class KernelFn(KernelFunction):
     def _compiled(self, x1: Examples, x2: Examples | None, options: KernelOptions) -> _Call:
         data, nesting = jax.tree.flatten((x1, x2))
         platform = device_of(*data).platform
-        structure: TreeDef = jax.tree.structure(self.layer)
+        structure = cache.structure_of(self.layer)
         # A function of the user's may close over a tracer, which must not be kept.
         if options.requirements.opaque and compat.is_tracing():
             programs = cache.ProgramCache()

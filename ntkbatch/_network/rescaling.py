@@ -55,7 +55,7 @@ def reach(data: object, axis: int | None, mask_constant: object) -> float | None
         if mask_constant is not None:
             low, high = np.sort(mask_constant * np.array([1 - 1e-6, 1 + 1e-6]))
             shown = (x == x) if math.isnan(mask_constant) else (x < low) | (x > high)
-        others = tuple(np.delete(np.arange(x.ndim), axis or 0))
+        others = tuple(other for other in range(x.ndim) if other != (axis or 0) % x.ndim)
         peaks = np.maximum(*(abs(f(others, initial=0, where=shown)) for f in (x.max, x.min)))
         peaks = peaks[(peaks > 0) & (peaks < np.inf)]
         largest = max(largest, 2 * float(np.abs(np.log2(peaks)).max(initial=0)))

@@ -108,7 +108,7 @@ def require_range(
 
 
 def has_room(needed: float) -> bool:
-    return needed <= _WORTH_CHECKING or needed <= memory.free_on((devices.default_device(),))
+    return needed <= _WORTH_CHECKING or memory.has_room(needed, (devices.default_device(),))
 
 
 def require_room(needed: float, what: str, advice: str) -> None:

@@ -104,7 +104,7 @@ def reports_free(devices: tuple[Device, ...]) -> bool:
     return all(_shares_ram(d) or (d.memory_stats() or {}).get("bytes_limit") for d in devices)
 
 
-def has_room(needed: int, devices: tuple[Device, ...]) -> bool:
+def has_room(needed: float, devices: tuple[Device, ...]) -> bool:
     """False only if `needed` bytes are known not to fit on each of these devices."""
     return not reports_free(devices) or needed <= free_on(devices)
 

@@ -93,8 +93,8 @@ def _tqdm() -> "type[tqdm]":
     return importlib.import_module(name).tqdm
 
 
-def reporter(total: int, show: bool | None, speaks: Callable[[], ArrayLike]) -> Report:
-    """Reports from inside a compiled loop, on the one device for which `speaks()` is true."""
+def reporter(total: int, show: bool | None) -> Report:
+    """Reports from inside a compiled loop. On a mesh, one device alone should call it."""
     current: list[Progress] = []
 
     def on_host(*counts: ArrayLike) -> None:
@@ -112,6 +112,6 @@ def reporter(total: int, show: bool | None, speaks: Callable[[], ArrayLike]) -> 
     def report(step: jax.Array, steps: ArrayLike) -> None:
         steps = jnp.asarray(steps, jnp.int32)
         due = (step % jnp.maximum(steps // _REPORTS, 1) == 0) | (step == steps - 1)
-        lax.cond(due & speaks(), lambda: jax.debug.callback(on_host, step, steps), lambda: None)
+        lax.cond(due, lambda: jax.debug.callback(on_host, step, steps), lambda: None)
 
     return report

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+from jax.typing import ArrayLike
 
 from ntkbatch._core import compat
 from ntkbatch._core.division import ceil_div
@@ -122,7 +123,7 @@ class ShardedLoop:
     ) -> list[jax.Array]:
         job = self.job
 
-        def report_once(step: jax.Array, steps: int | jax.Array) -> None:
+        def report_once(step: jax.Array, steps: ArrayLike) -> None:
             speaks = lax.axis_index(self.mesh.axis_names) == 0
             lax.cond(speaks, lambda: report and report(step, steps), lambda: None)
 

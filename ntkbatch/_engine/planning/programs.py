@@ -45,6 +45,10 @@ class Programs:
         return self.sharded.sharding(spec) if self.sharded else compat.on_device(self.device)
 
     @functools.cached_property
+    def input_shardings(self) -> list[Sharding]:
+        return list(map(self.sharding, self.job.inputs))
+
+    @functools.cached_property
     def output_shardings(self) -> list[Sharding]:
         return list(map(self.sharding, self.job.outputs))
 

@@ -80,7 +80,7 @@ def reporter(job: Job, prepared: Prepared) -> progress.Report | None:
         return None
     if not devices.has_cpu_backend():  # JAX hands a callback its arguments there.
         return None
-    return progress.reporter(prepared.plan.tile_count, show, lambda: True)
+    return progress.reporter(prepared.plan.tile_count, show)
 
 
 def _rolled(job: Job, prepared: Prepared, operands: Sequence[Operand]) -> list[jax.Array]:
@@ -117,7 +117,8 @@ def _staged(job: Job, prepared: Prepared, operands: Sequence[Operand]) -> list[O
     """The operands where the program expects them. An array that appears twice moves once."""
     moved: dict[tuple[int, Sharding], jax.Array] = {}
     staged = []
-    for spec, operand in zip(job.inputs, operands, strict=True):
+    shardings = prepared.programs.input_shardings
+    for spec, sharding, operand in zip(job.inputs, shardings, operands, strict=True):
         # A compiled call moves small host values sooner than `device_put` does.
         small = type(operand) is float or (
             isinstance(operand, np.ndarray | np.generic)
@@ -125,9 +126,9 @@ def _staged(job: Job, prepared: Prepared, operands: Sequence[Operand]) -> list[O
             and operand.dtype == spec.dtype
         )
         if prepared.shared or not small:
-            key = id(operand), prepared.programs.sharding(spec)
+            key = id(operand), sharding
             if key not in moved:
-                moved[key] = transfer.placed(transfer.read(operand, spec), key[1])
+                moved[key] = transfer.placed(transfer.read(operand, spec), sharding)
             operand = moved[key]
         staged.append(operand)
     return staged
