@@ -23,7 +23,7 @@ def in_numpy(x1, x2):
 
 
 def centred(x1, x2):
-    return product(x1 - x1.mean(0), x2) + product(x1, x2)
+    return jnp.dot(x1 + x1.mean(0, keepdims=True), x2.T)
 
 
 def costly(x1, x2):
@@ -31,7 +31,7 @@ def costly(x1, x2):
 
 
 def with_axes(x1, x2):
-    return product(x1, x2)[..., None] * jnp.ones(3)
+    return product(x1, x2)[..., None] * jnp.ones((1, 1, 3))
 
 
 def run(function=product, x=X, **options):
@@ -62,7 +62,7 @@ def mapped(values, **options):
         batched = nb.batch(lambda a, b, s: s * product(a, b), device_count=1, **options)
         return batched(LARGE, LARGE, scale)
 
-    return jax.vmap(kernel)(jnp.ones(values)) / product(LARGE, LARGE)
+    return jax.vmap(kernel)(jnp.ones(values)) / product(LARGE, LARGE)[None]
 
 
 def needed(call):
