@@ -18,12 +18,16 @@ from ntkbatch._empirical import channels_last, mixed, sets
 from ntkbatch._empirical.finite_network import Network
 from ntkbatch._empirical.mixed import Mixed
 from ntkbatch._engine.jobs import transfer
-from ntkbatch._jaxpr import independence
-from ntkbatch._jaxpr.independence import Coupled, Fact, Random, Rigid, Unproven
+from ntkbatch._jaxpr import comparison, independence
+from ntkbatch._jaxpr.independence import Coupled, Fact, Random, Unproven
 
 Result = TypeVar("Result")
 AxisList = tuple[int | None, ...]
 _NOMINAL_SIZE = 32
+
+
+class Rigid(Unproven):
+    """The network fails on other numbers of examples, so it cannot be run on one at a time."""
 
 
 def nominal(size: int) -> int:
@@ -235,22 +239,23 @@ def _prove(
         except Exception:
             raise Rigid("it fails on another number of examples") from None
 
-    def live(closed: ClosedJaxpr) -> Jaxpr:
-        wanted = [True] * len(closed.out_avals)
-        return partial_eval.dce_jaxpr(closed.jaxpr, wanted, instantiate=True)[0]
-
     large, other = at(count), 3 if count == 2 else 2
-    given = [Fact(axis) for axis in inputs] + [Fact()] * (len(large.in_avals) - len(inputs))
+    given = [Fact.following([axis]) for axis in inputs] + [Fact()] * (
+        len(large.in_avals) - len(inputs)
+    )
+    facts = independence.Reader((count,)).follow(large.jaxpr, given)
     try:
-        facts = independence.follow(live(large), given, count)
+        independence.require(facts)
+        if any(len(fact.axes) > 1 for fact in facts):
+            raise Coupled("its examples are coupled: an output pairs them with each other")
     except (Coupled, Random):
         raise
     except Unproven:
         at(other)  # `vmap_axes` may vouch for the rest, but not that other sizes can run.
         raise
     small, single = at(other), at(1)
-    prints = [list(independence.fingerprint(live(c), c.consts)) for c in (large, small, single)]
-    if not prints[0] == prints[1] == prints[2] or len(single.out_avals) != len(facts):
+    outlines = [comparison.outline(closed) for closed in (large, small, single)]
+    if not outlines[0] == outlines[1] == outlines[2] or len(single.out_avals) != len(facts):
         raise Unproven("it uses the number of examples")
     axes = []
     for index, fact in enumerate(facts):
@@ -259,7 +264,7 @@ def _prove(
         expected = [_with_size(shape, axis, size) for size in (count, other, real, 1)]
         actual = [shape, small.out_avals[index].shape, assumed.shapes[index]]
         one = math.prod(single.out_avals[index].shape) == math.prod(expected[3])
-        if actual != expected[:3] or not one or not (axis == fact.axis or axis in fact.uniform):
+        if actual != expected[:3] or not one or not fact.follows_only([axis]):
             raise Unproven("an output has no axis with one entry for each example")
         axes.append(axis)
     return tuple(axes)

@@ -1,9 +1,10 @@
 """Taylor expansions of a network in its parameters."""
 
+import contextlib
 import functools
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -12,10 +13,10 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from ntkbatch._core import arguments, arrays
+from ntkbatch._core.matmul import full_precision
 from ntkbatch._core.types import PyTree, TreeDef
 from ntkbatch._empirical.mixed import Mixed
 from ntkbatch._empirical.models import Model
-from ntkbatch._empirical.problem import full_precision
 
 Leaves = dict[int, jax.Array]
 """Some leaves of a tree, by position."""
@@ -94,15 +95,47 @@ def taylor_expand(f: object, params: PyTree, degree: int) -> Callable[..., PyTre
             if counts and (step := _step(name, olds[index], news[index])) is not None
         }
 
-        def outputs(moving: Leaves) -> object:
+        def outputs(args: tuple[object, ...], kwargs: dict[str, object], moving: Leaves) -> object:
             leaves = [moving.get(index, leaf) for index, leaf in enumerate(news)]
             return caller.apply(structure.unflatten(leaves), args, kwargs)
 
         start = {index: _cast(olds[index], step) for index, step in steps.items()}
-        with full_precision():
-            return _polynomial(outputs, start, steps, degree)
+        errors = []
+        for reading in _readings(args, kwargs):
+            try:
+                with full_precision():
+                    return _polynomial(functools.partial(outputs, *reading), start, steps, degree)
+            except Exception as error:
+                errors.append(error)
+        raise errors[0]
 
     return f_taylor
+
+
+def _readings(
+    args: tuple[object, ...], kwargs: dict[str, object]
+) -> Iterator[tuple[tuple[object, ...], dict[str, object]]]:
+    """The arguments with their data as arrays, then with a list as rows, then as they came."""
+
+    def is_foreign(leaf: object) -> bool:
+        plain = isinstance(leaf, jax.Array | np.generic) or (
+            type(leaf) is np.ndarray and leaf.dtype.isnative
+        )
+        return not plain and (arrays.is_array(leaf) or hasattr(leaf, "toarray"))
+
+    def converted(leaf: object) -> object:
+        with contextlib.suppress(TypeError):  # A table with text, which `f` may read by itself.
+            return arrays.as_data(leaf, "x") if is_foreign(leaf) else leaf
+        return leaf
+
+    converts = any(map(is_foreign, jax.tree.leaves((args, kwargs))))
+    data, keywords = jax.tree.map(converted, (args, kwargs)) if converts else (args, kwargs)
+    yield data, keywords
+    if data and isinstance(data[0], list | tuple):
+        with contextlib.suppress(TypeError, ValueError):
+            yield (arrays.as_examples(data[0], "x", one_input=True), *data[1:]), keywords
+    if converts:
+        yield args, kwargs
 
 
 def _step(name: str, old: Any, new: Any) -> jax.Array | None:

@@ -5,18 +5,22 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
+import numpy as np
 
-from ntkbatch._core import cache, compat
+from ntkbatch._core import arrays, cache, compat
 from ntkbatch._core import get as gets
+from ntkbatch._core.matmul import full_precision
 from ntkbatch._core.traits import KernelFunction, Traits
 from ntkbatch._core.types import PyTree
-from ntkbatch._empirical import axes, methods, sets
+from ntkbatch._empirical import axes, methods, rows, sets
 from ntkbatch._empirical.finite_network import Network
 from ntkbatch._empirical.methods import NtkImplementation
 from ntkbatch._empirical.mixed import Mixed, is_data
 from ntkbatch._empirical.models import Method, Model
-from ntkbatch._empirical.problem import Problem, Settings, full_precision
+from ntkbatch._empirical.problem import Problem, Settings
 from ntkbatch._empirical.sets import Sets
+from ntkbatch._engine.analysis import call
+from ntkbatch._jaxpr import staleness
 
 KERNELS = ("nngp", "ntk")
 Get = str | Sequence[str] | None
@@ -149,10 +153,12 @@ def empirical_ntk_vp_fn(
         >>> ntk_vp_fn(jnp.ones(2)).tolist()
         [2.0, 6.0]
     """
-    network, data = Network(Model(f, method), params, trainable), Sets(x1, x2, apply_fn_kwargs)
+    network, programs = Network(Model(f, method), params, trainable), cache.ProgramCache()
     network.require_weights()
+    if _takes_rows(network, x1, x2, apply_fn_kwargs, programs):
+        x1, x2 = rows.stacked(x1, x2)
+    data = Sets(x1, x2, apply_fn_kwargs)
 
-    @jax.jit
     def product(network: Network, data: Sets, cotangents: object) -> object:
         network, (first, second) = sets.per_device(network, data), data.keyed()
         with full_precision():
@@ -164,12 +170,30 @@ def empirical_ntk_vp_fn(
             return push(*pull(_like(outputs, cotangents)))
 
     def ntk_vp_fn(cotangents: object) -> object:
-        return product(network, data, Mixed(cotangents).tree())
+        vector = Mixed(arrays.as_examples(cotangents, "v")).tree()
+        return staleness.run_compiled(programs, product, network, data, vector)
 
     return ntk_vp_fn
 
 
+def _takes_rows(
+    network: Network, x1: object, x2: object, keywords: dict[str, object], known: cache.ProgramCache
+) -> bool:
+    """Whether a set that is given as a list of arrays is the rows of one input."""
+    x, side = (x1, 0) if call.may_be_rows(x1) else (x2, 1)
+    if not call.may_be_rows(x):
+        return False
+    key = "rows", type(x), len(x), np.shape(x[0]), frozenset(keywords)
+    if key not in known:
+        stacks = Sets(*rows.stacked(x1, x2), keywords)
+        own = (stacks.first, stacks.second or stacks.first)[side].tree()[1]
+        known[key] = rows.are_rows(lambda x: network(network.weights, x, own, stacks.rows), x)
+    return known[key]
+
+
 def _like(outputs: object, cotangents: object) -> object:
+    if isinstance(outputs, jax.Array):
+        cotangents = arrays.as_examples(cotangents, "v", one_input=True)
     wanted, given = (jax.tree.map(lambda x: x.shape, tree) for tree in (outputs, cotangents))
     if wanted != given:
         raise ValueError(
@@ -191,6 +215,8 @@ class _Empirical(KernelFunction):
     diagonal_axes: tuple[int, ...]
     implementation: NtkImplementation
     settings: Settings | None
+    one_input: bool = False
+    """Whether the call that this copy was made for gives its sets as lists of rows."""
 
     def __init__(
         self,
@@ -231,6 +257,8 @@ class _Empirical(KernelFunction):
         network = Network(self.model, params, self.trainable.tree())
         if "ntk" in names:
             network.require_weights()
+        if self.settings is None and _takes_rows(network, x1, x2, keywords, self._programs()):
+            x1, x2 = rows.stacked(x1, x2)
         return Problem(
             network=network,
             sets=Sets(x1, x2, keywords, None if self.settings is None else self.settings.rows),
@@ -244,20 +272,29 @@ class _Empirical(KernelFunction):
     def _solve(self, problem: Problem) -> dict[str, object]:
         if self.settings is not None:
             return problem.solve(self.settings)
-        programs = (
-            cache.programs_for(self, jax.tree.structure(self))
-            if problem.is_frozen
-            else cache.ProgramCache()
-        )
-        if "whole" not in programs:
-            # JAX keeps a function's programs as long as the function, so each programs has its own.
-            programs["whole"] = jax.jit(lambda problem: problem.solve())
+        programs = self._programs() if problem.is_frozen else cache.ProgramCache()
         try:
-            return programs["whole"](problem)
+            return staleness.run_compiled(
+                programs, ntkbatch_empirical, problem, probe=Problem.passes
+            )
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
             if compat.is_tracing():
                 raise
         return jax.device_put(problem).solve_uncompiled()
+
+    def _programs(self) -> cache.ProgramCache:
+        return cache.programs_for(self, jax.tree.structure(self))
+
+    @property
+    def _takes_one_input(self) -> bool:
+        return self.one_input
+
+    def _packed(self, x1: object, x2: object, *args: object, **kwargs: object) -> Self:
+        if not (call.may_be_rows(x1) or call.may_be_rows(x2)):
+            return self
+        sets = self._read(x1, x2, *args, **kwargs).sets
+        sides = sets.first, sets.second or sets.first
+        return self._replace(one_input=not any(call.may_be_rows(side.tree()[0]) for side in sides))
 
     def _traits(self, *args: object, **kwargs: object) -> Traits:
         return self._traits_within(None, args, kwargs)
@@ -269,6 +306,11 @@ class _Empirical(KernelFunction):
 
     def _configured(self, settings: Settings) -> Self:
         return self._replace(settings=settings)
+
+
+def ntkbatch_empirical(problem: Problem) -> dict[str, object]:
+    """Its name seals it, so that `batch` does not take its sums over outputs for couplings."""
+    return problem.solve()
 
 
 def _static(tree: object) -> Mixed:

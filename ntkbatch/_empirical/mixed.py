@@ -16,6 +16,14 @@ def is_data(leaf: object) -> bool:
     return arrays.is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
 
 
+def _loaded(leaf: object) -> object:
+    return (
+        leaf
+        if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
+        else arrays.as_data(leaf, "argument")
+    )
+
+
 class Mixed(Node):
     """Any tree, as a pytree whose leaves are its arrays. All else in it is static."""
 
@@ -28,7 +36,7 @@ class Mixed(Node):
     def __init__(self, tree: object) -> None:
         leaves, treedef = jax.tree.flatten(tree)
         self._set(
-            arrays=[arrays.as_array(leaf) for leaf in leaves if is_data(leaf)],
+            arrays=[_loaded(leaf) for leaf in leaves if is_data(leaf)],
             treedef=treedef,
             rest=tuple(None if is_data(leaf) else (type(leaf), leaf) for leaf in leaves),
         )

@@ -10,13 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ntkbatch._core import arguments, arrays, compat
+from ntkbatch._core import arguments, arrays, cache, compat
 from ntkbatch._core import get as gets
-from ntkbatch._core.types import PyTree, Shape, TreeDef
+from ntkbatch._core.types import PyTree
+from ntkbatch._empirical import rows
+from ntkbatch._empirical.finite_network import Network
 from ntkbatch._empirical.kernel_fns import KERNELS, AxisOrAxes, Get, empirical_kernel_fn
 from ntkbatch._empirical.methods import NtkImplementation
-from ntkbatch._empirical.models import library_class
+from ntkbatch._empirical.mixed import Mixed
+from ntkbatch._empirical.models import Model, library_class
+from ntkbatch._empirical.sets import Sets
+from ntkbatch._engine.analysis import call
 from ntkbatch._engine.batch import batch
+from ntkbatch._jaxpr import staleness
 from ntkbatch._runtime.progress import Progress
 
 Sample = Callable[[jax.Array], tuple[jax.Array, object]]
@@ -75,27 +81,36 @@ def monte_carlo_kernel_fn(
     batched = batch(empirical, batch_size, device_count, store_on_device, progress=False)
     takes_rng = _takes_rng(apply_fn)
 
-    @functools.partial(jax.jit, static_argnums=(1, 2))
-    def initialize(
-        key: jax.Array, nesting: TreeDef, shapes: tuple[Shape, ...]
-    ) -> tuple[jax.Array, object, jax.Array]:
+    programs = cache.ProgramCache()
+
+    def initialize(key: jax.Array, shapes: Mixed) -> tuple[jax.Array, object, jax.Array]:
         key, own = jax.random.split(key)
         for_params, for_dropout = jax.random.split(own)
-        initialized = init_fn(for_params, nesting.unflatten(shapes))
+        initialized = init_fn(for_params, shapes.tree())
         return key, _params_in(initialized), for_dropout
+
+    def takes_rows(x: object, keywords: dict[str, object]) -> bool:
+        def f(x: object) -> object:
+            _, params, rng = initialize(key, _shapes_of(x))
+            network = Network(Model(apply_fn), params)
+            return network(network.weights, x, keywords | ({"rng": rng} if takes_rng else {}))
+
+        return rows.are_rows(f, x)
 
     def kernel_fn(x1: object, x2: object = None, get: Get = None, **kwargs: object) -> object:
         get = gets.canonical(get, KERNELS) or KERNELS
         for name in {"rng", "params"} & kwargs.keys():
             raise TypeError(f"Each sample draws its own `{name}` from `key`. Leave out `{name}=`.")
+        if call.may_be_rows(x1):
+            keywords = Sets(*rows.stacked(x1, x2), kwargs).first.tree()[1]
+            x1, x2 = rows.stacked(x1, x2) if takes_rows(x1, keywords) else (x1, x2)
         x1 = arrays.as_examples(x1, "x1")
         x2 = None if x2 is None else arrays.as_examples(x2, "x2")
-        leaves, nesting = jax.tree.flatten(x1)
-        if not leaves:
+        if not jax.tree.leaves(x1):
             raise TypeError("The kernel function needs its first set of examples, `x1`.")
 
         def sample(key: jax.Array) -> tuple[jax.Array, object]:
-            key, params, rng = initialize(key, nesting, tuple(x.shape for x in leaves))
+            key, params, rng = staleness.run_compiled(programs, initialize, key, _shapes_of(x1))
             kernels = batched(x1, x2, get, params, **kwargs, **({"rng": rng} if takes_rng else {}))
             return key, kernels if isinstance(get, str) else _named(kernels, get)
 
@@ -106,6 +121,10 @@ def monte_carlo_kernel_fn(
         return mean
 
     return kernel_fn
+
+
+def _shapes_of(x: object) -> Mixed:
+    return Mixed(jax.tree.map(lambda array: array.shape, x))
 
 
 def _check_key(key: jax.Array) -> None:

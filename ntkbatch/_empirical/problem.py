@@ -1,7 +1,7 @@
 """One call of an empirical kernel function: what is learnt about it, and its computation."""
 
-import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax
 
 from ntkbatch._core import compat, symbolic
+from ntkbatch._core.matmul import full_precision
 from ntkbatch._core.node import Node
 from ntkbatch._core.traits import Traits
 from ntkbatch._core.types import Shape
@@ -18,7 +19,7 @@ from ntkbatch._empirical.examples import Examples, Study, nominal
 from ntkbatch._empirical.finite_network import Network
 from ntkbatch._empirical.methods import NtkImplementation, Recipe
 from ntkbatch._empirical.mixed import Mixed
-from ntkbatch._empirical.sets import Sets, per_device
+from ntkbatch._empirical.sets import Sets, outputs, per_device
 from ntkbatch._engine.planning import estimate
 from ntkbatch._engine.planning.timing import Machine
 from ntkbatch._runtime import memory
@@ -37,13 +38,6 @@ class Settings(NamedTuple):
     recipe: Recipe | None
     rows: frozenset[str] | None = None
     """The keywords that are cut with the examples."""
-
-
-def full_precision() -> contextlib.AbstractContextManager[object]:
-    """Unless the user has chosen otherwise, the network's own products are not rounded to TF32."""
-    if jax.config.jax_default_matmul_precision is not None:  # type: ignore[attr-defined]
-        return contextlib.nullcontext()
-    return jax.default_matmul_precision("highest")
 
 
 def _free_bytes() -> int:
@@ -81,6 +75,18 @@ class Problem(Node):
                 # Nothing says what shapes such a network gives on a tile.
                 settings = settings._replace(studies=self._studies())
             return self._kernels(settings, self.names)
+
+    def passes(self) -> object:
+        """The network's forward and backward passes: all of the user's code that `solve` runs."""
+
+        def run(data: Mixed) -> object:
+            forward = functools.partial(outputs, self.network, data=data, rows=self.sets.rows)
+            if "ntk" not in self.names:
+                return forward(self.network.weights)
+            values, pull = jax.vjp(forward, self.network.weights)
+            return values, pull(values)
+
+        return [run(data) for data in (self.sets.first, self.sets.second) if data is not None]
 
     def solve_uncompiled(self) -> dict[str, object]:
         """For a network that needs the values of its inputs, in an `if`, say."""
@@ -189,9 +195,9 @@ class Problem(Node):
             trials = self._trials(studies, int(share * limit), tile)
         proven = all(study.proven for study in studies)
         reason = method_choice.explain(trials) if trials else "The NNGP takes one pass."
-        outputs = list(zip(every, studies[0].outputs, strict=True))
+        results = list(zip(every, studies[0].outputs, strict=True))
         plain = not any(axes.diagonal for axes in every)
-        leading = all(own == 0 and (plain or axes.free == (0,)) for axes, own in outputs)
+        leading = all(own == 0 and (plain or axes.free == (0,)) for axes, own in results)
         return Traits(
             "xla",
             reason + " The network's jaxpr shows that examples are independent." * proven,
@@ -201,7 +207,7 @@ class Problem(Node):
             opaque=True,
             separable=proven,
             symmetric=proven and leading and self.sets.pairs == self.sets.rows,
-            zipped=not obstacle and any(own in axes.diagonal for axes, own in outputs),
+            zipped=not obstacle and any(own in axes.diagonal for axes, own in results),
             settings=Settings(studies, trials[0].recipe if trials else None, self.sets.rows),
         )
 
@@ -220,9 +226,9 @@ class Problem(Node):
                 "its examples are not on one axis of every input and of every keyword that is "
                 "given as `(for_x1, for_x2)`"
             )
-        outputs = list(zip(every, studies[0].outputs, strict=True))
-        if any(own in axes.traced for axes, own in outputs):
+        results = list(zip(every, studies[0].outputs, strict=True))
+        if any(own in axes.traced for axes, own in results):
             return 0, "`trace_axes` takes the mean over the examples; pass trace_axes=()"
-        if len({own in axes.diagonal for axes, own in outputs}) > 1:
+        if len({own in axes.diagonal for axes, own in results}) > 1:
             return 0, "`diagonal_axes` names the axis of examples of only some outputs"
         return axes.pop() or 0, None

@@ -110,7 +110,7 @@ class BatchedKernel:
         """
         bound = self._tiler.with_store(None).bind((x1, x2, *args), kwargs)
         layout = bound.tiled.layout
-        v = arrays.as_examples(v, "v")
+        v = arrays.as_examples(v, "v", one_input=True)
         if not arrays.is_array(v):
             raise TypeError(f"`v` must be an array, but is {type(v).__name__}.")
         return layout.assemble(matvec.products(bound, v, [True] * len(layout.ports)), None)

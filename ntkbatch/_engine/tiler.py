@@ -12,8 +12,9 @@ import jax
 from ntkbatch._core import cache, compat
 from ntkbatch._core.traits import KernelFunction
 from ntkbatch._core.types import PyTree
-from ntkbatch._engine.analysis import call, tiled_call
-from ntkbatch._engine.analysis.tiled_call import Bound
+from ntkbatch._engine.analysis import call
+from ntkbatch._engine.analysis.tiled_call import Bound, TiledCall
+from ntkbatch._engine.analysis.verdict import Analysis
 from ntkbatch._engine.disk import writing
 from ntkbatch._engine.options import Options
 from ntkbatch._engine.running import execution, primitive
@@ -62,21 +63,12 @@ class Tiler:
 
     def bind(self, args: tuple[object, ...], kwargs: dict[str, object], runs: bool = True) -> Bound:
         """The call with these arguments, read and ready to run."""
-        function = self.function
-        parts = call.split(function, args, self.keywords | kwargs, self._data_names)
-        traced = compat.is_tracing()
-        programs = self.programs
-        if isinstance(function, KernelFunction):
-            programs = cache.programs_for(function, cache.structure_of(function))
-        key = self._key(parts, traced)
-        captured: list[jax.Array] = []
-        tiled = programs.get(key)
-        if tiled is None:
-            tiled, captured = tiled_call.build(parts, self.options, traced)
-            # What was learnt by running a function holds only for the arguments that it ran with.
-            ran = tiled.job.untraceable and call.Role.SHARED in parts.form.roles
-            if key is not None and not captured and not ran:
-                programs[key] = tiled
+        traced, kwargs = compat.is_tracing(), self.keywords | kwargs
+        split = functools.partial(call.split, self.function, args, kwargs, self._data_names)
+        parts = split()
+        if parts.ambiguous:
+            parts = self._inputs_or_rows(parts, functools.partial(split, as_rows=True), traced)
+        tiled, captured = self._tiled(parts, traced)
         if traced and self.out is not None:
             raise ValueError(
                 "`out=` writes to disk, which cannot be done under `jit`, `vmap` or `grad`. Call "
@@ -84,6 +76,48 @@ class Tiler:
             )
         operands, x1_is_x2 = tiled.operands(parts, captured, runs)
         return Bound(parts, tiled, operands, x1_is_x2, traced)
+
+    def _tiled(self, parts: call.Call, traced: bool) -> tuple[TiledCall, list[jax.Array]]:
+        function, programs = self.function, self.programs
+        if isinstance(function, KernelFunction):
+            programs = cache.programs_for(function, cache.structure_of(function))
+        key = self._key(parts, traced)
+        analysis = programs.get(key)
+        if analysis is None or not analysis.serves(parts):
+            analysis = Analysis(parts, self.options, traced)
+        tiled, captured = analysis.tiled(parts)
+        if key is not None and not captured:
+            programs[key] = analysis
+        return tiled, captured
+
+    def _inputs_or_rows(
+        self, as_inputs: call.Call, split_rows: Callable[[], call.Call], traced: bool
+    ) -> call.Call:
+        """A list of arrays is several inputs, unless it cannot be and can be the rows of one."""
+        key = self._key(as_inputs, traced)
+        if key is not None and ("rows", key) in self.programs:
+            return split_rows()
+        failure = whole = None
+        try:
+            whole = self._tiled(as_inputs, traced)[0].job
+            if whole.obstacle is None:
+                return as_inputs
+        except Exception as error:
+            failure = error
+        try:
+            as_rows = split_rows()
+            job = self._tiled(as_rows, traced)[0].job
+        except Exception as error:
+            if failure is None:
+                return as_inputs
+            failure.add_note(f"With the list taken as the rows of one input: {error}")
+            raise failure from None
+        if whole is not None:  # The function takes both, but only rows may be cut.
+            shapes = [[spec.shape for spec in each.outputs] for each in (whole, job)]
+            if job.obstacle or shapes[0] != shapes[1]:
+                return as_inputs
+        self.programs["rows", key] = True
+        return as_rows
 
     def _key(self, parts: call.Call, traced: bool) -> tuple[object, ...] | None:
         key = parts.key()

@@ -1,6 +1,6 @@
 """The equations of a jaxpr, the jaxprs inside them, and a walk over them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
@@ -13,12 +13,30 @@ Value = TypeVar("Value")
 
 CALLS = frozenset({"checkpoint", "closed_call", "core_call", "jit", "pjit", "remat", "remat2"})
 """Primitives that only run the jaxpr that they hold."""
+CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr"})
+"""Those that also hold a rule for its derivative."""
 
 
 def inner_jaxpr(params: Params) -> tuple[Jaxpr, Sequence[Any]]:
     """The jaxpr that a call or a loop holds, and its constants."""
     inner = next(params[name] for name in ("jaxpr", "call_jaxpr", "fun_jaxpr") if name in params)
     return getattr(inner, "jaxpr", inner), getattr(inner, "consts", ())
+
+
+def inner_jaxprs(params: Params) -> Iterator[tuple[Jaxpr, Sequence[object]]]:
+    """All the jaxprs that an equation holds, each with its constants."""
+    for value in params.values():
+        for item in value if isinstance(value, tuple) else (value,):
+            if hasattr(item, "eqns"):
+                yield getattr(item, "jaxpr", item), getattr(item, "consts", ())
+
+
+def lengths(jaxpr: Jaxpr) -> set[int]:
+    """Those of the axes of all its arrays."""
+    results = [var for eqn in jaxpr.eqns for var in eqn.outvars]
+    shapes = shapes_of([*jaxpr.constvars, *jaxpr.invars, *results])
+    inner = (lengths(sub) for eqn in jaxpr.eqns for sub, _ in inner_jaxprs(eqn.params))
+    return {size for shape in shapes for size in shape if isinstance(size, int)}.union(*inner)
 
 
 def shapes_of(atoms: Sequence[object]) -> list[Shape]:

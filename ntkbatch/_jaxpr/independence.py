@@ -1,18 +1,27 @@
-"""Reads from a network's jaxpr whether each output depends on its own example alone."""
+"""Reads from a jaxpr on which examples each entry of its results depends.
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+A network has one set of examples, and a kernel function two. Each is known by its index.
+"""
 
-import jax
-import numpy as np
-from jax.extend.core import Literal
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from ntkbatch._core import compat
+from ntkbatch._core.types import Shape
 from ntkbatch._jaxpr import equations, links
 
-_CALLS = equations.CALLS | {"custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr"}
-_MIXING = links.REDUCTIONS | links.CUMULATIVE | {"dot_general", "sort"}
-_REARRANGING = {"broadcast_in_dim", "reshape", "slice", "squeeze", "transpose"}
+SEALED = "ntkbatch_"
+"""Starts the name of a `jit` that is not to be read. Ours look at whole sets, to choose a scale or
+a method, in ways that change no value."""
+MEAN = "mean"
+"""Stands for a sum over the examples that is only subtracted, and so may cancel in a distance."""
+_RANDOM = "random"
+_CALLS = equations.CALLS | equations.CUSTOM_CALLS
+_KEEPING_A_MEAN = links.REARRANGING | {"convert_element_type", "div"}
 
 
 class Unproven(Exception):
@@ -27,132 +36,194 @@ class Random(Unproven):
     """An example meets random numbers that depend on its place in the batch."""
 
 
-class Rigid(Unproven):
-    """The network fails on other numbers of examples, so it cannot be run on one at a time."""
-
-
 class Fact(NamedTuple):
     """What is known of one array."""
 
-    axis: int | None = None
-    """Its axis of examples, or None if it depends on no example."""
+    axes: frozenset[tuple[int, int]] = frozenset()
+    """Each (axis, set) such that slice i depends on example i of the set, and on no other."""
     uniform: frozenset[int] = frozenset()
     """Axes along which all its slices are equal."""
     random: bool = False
+    doubt: str | None = None
+    """Why it may depend on the examples in other ways than `axes` says."""
+    mixed_by: frozenset[str] = frozenset()
+    """The primitives by which it does."""
+    is_mean: bool = False
+
+    @classmethod
+    def following(cls, axes: Sequence[int | None]) -> "Fact":
+        """Of an array with these axes of examples, one for each set."""
+        return cls(frozenset((axis, own) for own, axis in enumerate(axes) if axis is not None))
+
+    def follows_only(self, axes: Sequence[int | None]) -> bool:
+        """Whether an entry depends on nothing but its examples on these axes, one for each set."""
+        allowed = Fact.following(axes).axes
+        return self.axes <= allowed and all(a in self.uniform for a, _ in allowed - self.axes)
 
 
-def follow(jaxpr: Any, given: Sequence[Fact], count: int) -> list[Fact]:
-    """The facts of a jaxpr's results, from those of its arguments. Raises `Unproven`."""
-    known = dict(zip(jaxpr.invars, given, strict=True))
-
-    def read(atoms: Sequence[Any]) -> list[Fact]:
-        return [Fact() if isinstance(a, Literal) else known.get(a, Fact()) for a in atoms]
-
-    for eqn in jaxpr.eqns:
-        known.update(zip(eqn.outvars, _results(eqn, read(eqn.invars), count), strict=True))
-    return read(jaxpr.outvars)
-
-
-def _results(eqn: Any, facts: list[Fact], count: int) -> list[Fact]:
-    name = eqn.primitive.name
-    if name in _CALLS:
-        return follow(equations.inner_jaxpr(eqn.params)[0], facts, count)
-    carriers = [index for index, fact in enumerate(facts) if fact.axis is not None]
-    if name == "scan" and len(equations.inner_jaxpr(eqn.params)[0].outvars) == len(eqn.outvars):
-        return _scan(eqn.params, facts, count)
-    if name == "cond" and facts[0].axis is None:
-        branches = [follow(branch.jaxpr, facts[1:], count) for branch in eqn.params["branches"]]
-        return [_either(*results) for results in zip(*branches, strict=True)]
-    if not eqn.outvars:
-        return []
-    shapes = [getattr(atom.aval, "shape", ()) for atom in eqn.invars]
-    found = links.links(name, eqn.params, shapes, getattr(eqn.outvars[0].aval, "shape", ()), count)
-    random = name.startswith(("random_", "rng_", "threefry")) or any(f.random for f in facts)
-
-    def uneven(link: tuple[int | None, ...]) -> list[Fact]:
-        return [f for f, a in zip(facts, link, strict=True) if a is not None and a not in f.uniform]
-
-    uniform = frozenset(axis for axis, link in found.items() if not uneven(link))
-    if not carriers:
-        return [Fact(None, uniform, random)] * len(eqn.outvars)
-    for axis, link in found.items():
-        if all(link[index] == facts[index].axis for index in carriers):
-            placed = [fact for fact in uneven(link) if fact.axis is None]
-            if any(fact.random for fact in placed):
-                raise Random("it draws random numbers for each place in the batch, as Dropout does")
-            if placed:
-                raise Unproven(f"`{name}` takes a constant that differs between examples")
-            return [Fact(axis, uniform, random)] * len(eqn.outvars)
-    if name in _MIXING:
+def require(facts: Sequence[Fact], excused: frozenset[str] = frozenset()) -> None:
+    """Raises the gravest `Unproven` that holds. Mixing by `excused` primitives is only a doubt."""
+    merged = _merged(facts)
+    if names := merged.mixed_by - excused - {_RANDOM}:
         raise Coupled(
-            f"its examples are coupled: `{name}` combines them, as BatchNorm does in training mode"
+            f"its examples are coupled: `{min(names)}` combines them, as batch statistics do"
         )
-    raise Unproven(f"`{name}` may move entries between examples")
+    if _RANDOM in merged.mixed_by:
+        raise Random(
+            "its examples are coupled: it draws random numbers for each place in the batch, as "
+            "Dropout does"
+        )
+    if merged.doubt or merged.mixed_by:
+        raise Unproven(merged.doubt or f"`{min(merged.mixed_by)}` combines the examples")
+
+
+@dataclasses.dataclass(frozen=True)
+class Reader:
+    counts: tuple[int, ...]
+    """The number of examples in each set."""
+    by_size: bool = False
+    """Whether those divide no other size, so that axes of examples can be found again once lost."""
+
+    def follow(self, jaxpr: Jaxpr, operands: Sequence[Fact]) -> list[Fact]:
+        """The facts of a jaxpr's results, from those of its arguments."""
+        consts = [Fact()] * len(jaxpr.constvars)
+        return equations.interpret(jaxpr, consts, operands, self._equation, lambda _: Fact())
+
+    def _equation(self, eqn: JaxprEqn, facts: list[Fact]) -> list[Fact]:
+        pairs = zip(self._results(eqn, facts), equations.shapes_of(eqn.outvars), strict=True)
+        return [
+            fact._replace(axes=fact.axes | self._by_size(shape, fact))
+            if fact.doubt and self.by_size
+            else fact
+            for fact, shape in pairs
+        ]
+
+    def _by_size(self, shape: Shape, fact: Fact) -> set[tuple[int, int]]:
+        lost = set(range(len(shape))) - {axis for axis, _ in fact.axes}
+        return {
+            (a, own) for own in range(len(self.counts)) for a in lost if self._fits(shape[a], own)
+        }
+
+    def _fits(self, size: int, own: int) -> bool:
+        return size != 0 and size % self.counts[own] == 0
+
+    def _results(self, eqn: JaxprEqn, facts: list[Fact]) -> list[Fact]:
+        name, params = eqn.primitive.name, eqn.params
+        if name in _CALLS and not str(params.get("name")).startswith(SEALED):
+            return self.follow(equations.inner_jaxpr(params)[0], facts)
+        if name == "scan" and len(equations.inner_jaxpr(params)[0].outvars) == len(eqn.outvars):
+            return self._scan(params, facts)
+        if name == "while":
+            start, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+            carry = self._repeat(params["body_jaxpr"].jaxpr, facts[start:end], facts[end:], [])
+            doubt = _doubt_of(facts, "a `while` loop may run longer for some examples than others")
+            return [fact._replace(doubt=doubt) for fact in carry]
+        if name == "cond":
+            branches = [self.follow(branch.jaxpr, facts[1:]) for branch in params["branches"]]
+            return [
+                _merged([either, facts[0]])._replace(axes=either.axes, uniform=either.uniform)
+                for either in map(_either, *branches)
+            ]
+        return [self._primitive(eqn, facts)] * len(eqn.outvars) if eqn.outvars else []
+
+    def _primitive(self, eqn: JaxprEqn, facts: list[Fact]) -> Fact:
+        name, shapes = eqn.primitive.name, equations.shapes_of(eqn.invars)
+        result = equations.shapes_of(eqn.outvars)[0]
+        is_mean = name in _KEEPING_A_MEAN and facts[0].is_mean and not _doubt_of(facts[1:], name)
+        if name == "sub" and facts[1].is_mean:
+            facts = [facts[0], facts[1]._replace(mixed_by=frozenset({MEAN}))]
+        merged = _merged(facts)
+        doubt, mixed_by = merged.doubt, set(merged.mixed_by)
+        axes: set[tuple[int, int]] = set()
+        uniform: set[int] = set()
+        for own, count in enumerate(self.counts):
+            lost = {(i, a) for i, fact in enumerate(facts) for a, s in fact.axes if s == own}
+            carriers = set(lost)
+            for axis, link in links.links(name, eqn.params, shapes, result, count).items():
+                linked = {(i, a) for i, a in enumerate(link) if a is not None}
+                uneven = {(i, a) for i, a in linked - carriers if a not in facts[i].uniform}
+                if linked & carriers:
+                    axes.add((axis, own))
+                    lost -= linked
+                    if any(facts[i].random and not _doubt_of([facts[i]], name) for i, _ in uneven):
+                        mixed_by.add(_RANDOM)
+                    elif uneven:
+                        doubt = doubt or f"`{name}` treats examples by their place in the set"
+                elif not uneven:
+                    uniform.add(axis)
+            # A product with a constant may pick examples, as `jax.jacobian` does with unit vectors.
+            picks = (
+                self.by_size
+                and name == "dot_general"
+                and any(
+                    self._fits(size, own) and (a, own) not in axes for a, size in enumerate(result)
+                )
+            )
+            if (
+                lost
+                and name in links.MIXING
+                and not (picks or self._may_select(facts, lost, own, result))
+            ):
+                is_mean = name == "reduce_sum" and not merged.mixed_by
+                mixed_by.add(name)
+            elif lost:
+                doubt = doubt or f"`{name}` may move entries between examples"
+        random = merged.random or name.startswith(("random_", "rng_", "threefry"))
+        even = frozenset(uniform - {axis for axis, _ in axes})
+        return Fact(frozenset(axes), even, random, doubt, frozenset(mixed_by), is_mean)
+
+    def _may_select(
+        self, facts: Sequence[Fact], lost: set[tuple[int, int]], own: int, result: Shape
+    ) -> bool:
+        """Whether a sum over examples may only pick a diagonal, or ask if x1 equals x2."""
+        compares = any(a == axis and s != own for i, axis in lost for a, s in facts[i].axes)
+        masked = any(fact.doubt for fact in facts)
+        return compares or (masked and any(self._fits(size, own) for size in result))
+
+    def _scan(self, params: equations.Params, facts: list[Fact]) -> list[Fact]:
+        def shifted(fact: Fact, by: int) -> Fact:
+            axes = frozenset((axis + by, own) for axis, own in fact.axes if axis + by >= 0)
+            uniform = frozenset(axis + by for axis in fact.uniform if axis + by >= 0)
+            doubt = "a loop runs over the examples" if len(axes) < len(fact.axes) else fact.doubt
+            return fact._replace(axes=axes, uniform=uniform, doubt=doubt)
+
+        start, carried = compat.scan_counts(params)
+        end, body = start + carried, equations.inner_jaxpr(params)[0]
+        steps = [shifted(fact, -1) for fact in facts[end:]]
+        results = self._repeat(body, facts[:start], facts[start:end], steps)
+        return [*results[:carried], *(shifted(fact, 1) for fact in results[carried:])]
+
+    def _repeat(
+        self, body: Jaxpr, consts: list[Fact], carry: list[Fact], steps: list[Fact]
+    ) -> list[Fact]:
+        """What holds of a loop's results after any number of steps."""
+        while True:
+            results = self.follow(body, [*consts, *carry, *steps])
+            merged = list(map(_either, carry, results))
+            if merged == carry:
+                return [*carry, *results[len(carry) :]]
+            carry = merged
+
+
+def _doubt_of(facts: Sequence[Fact], reason: str) -> str | None:
+    """`reason`, if any of the arrays depends on examples."""
+    return reason if any(fact.axes or fact.doubt or fact.mixed_by for fact in facts) else None
+
+
+def _merged(facts: Sequence[Fact]) -> Fact:
+    """What any result of these arrays inherits, wherever their axes go."""
+    return Fact(
+        random=any(fact.random for fact in facts),
+        doubt=next((fact.doubt for fact in facts if fact.doubt), None),
+        mixed_by=frozenset().union(*(fact.mixed_by for fact in facts)),
+    )
 
 
 def _either(*facts: Fact) -> Fact:
     """What holds of an array that may be any of these."""
-    axes = {fact.axis for fact in facts} - {None}
-    axis = next(iter(axes), None)
-    if len(axes) > 1 or (axes and not all(axis in (f.axis, *f.uniform) for f in facts)):
-        raise Unproven("a loop or a branch treats examples by their place in the batch")
-    uniform = frozenset.intersection(*(fact.uniform for fact in facts))
-    return Fact(axis, uniform, any(fact.random for fact in facts))
-
-
-def _scan(params: dict[str, Any], facts: list[Fact], count: int) -> list[Fact]:
-    def shifted(fact: Fact, by: int) -> Fact:
-        axis = None if fact.axis is None else fact.axis + by
-        return Fact(axis, frozenset(a + by for a in fact.uniform if a + by >= 0), fact.random)
-
-    start, carried = compat.scan_counts(params)
-    end = start + carried
-    if any(fact.axis == 0 for fact in facts[end:]):
-        raise Unproven("a loop runs over the examples")
-    carry, steps = facts[start:end], [shifted(fact, -1) for fact in facts[end:]]
-    while True:
-        results = follow(equations.inner_jaxpr(params)[0], [*facts[:start], *carry, *steps], count)
-        merged = list(map(_either, carry, results))
-        if merged == carry:
-            return [*carry, *(shifted(fact, 1) for fact in results[len(carry) :])]
-        carry = merged
-
-
-def _digest(value: Any) -> int:
-    if isinstance(value, jax.core.Tracer) or not isinstance(compat.type_of(value).dtype, np.dtype):
-        return id(value)
-    return hash(np.asarray(value).tobytes())
-
-
-def _mixed_axes(name: str, params: dict[str, Any]) -> Sequence[int]:
-    if name == "dot_general":
-        return params["dimension_numbers"][0][0]
-    if name in links.REDUCTIONS:
-        return params["axes"]
-    return [params["dimension" if name == "sort" else "axis"]]
-
-
-def fingerprint(jaxpr: Any, consts: Sequence[Any] = ()) -> Iterator[Any]:
-    """The operations and constants of a jaxpr without its shapes.
-
-    If it differs between two sizes of batch, the network uses the size, as in `x / len(x)`. What
-    only rearranges entries is left out, and axes count from the end, since for one example JAX and
-    `squeeze` drop the axis of examples.
-    """
-    yield from map(_digest, consts)
-    for eqn in jaxpr.eqns:
-        name, params = eqn.primitive.name, eqn.params
-        if name not in _REARRANGING:
-            yield name, params.get("y"), params.get("length")
-        yield from (_digest(a.val) for a in eqn.invars if isinstance(a, Literal))
-        yield from filter(None, params.get("start_indices", ()))
-        if name in _MIXING:
-            # A sum over a constant array as long as the batch is the size by another name.
-            shape = eqn.invars[0].aval.shape
-            yield [(axis - len(shape), shape[axis]) for axis in _mixed_axes(name, params)]
-        for value in params.values():
-            for item in value if isinstance(value, tuple) else (value,):
-                if hasattr(item, "eqns"):
-                    yield from fingerprint(
-                        getattr(item, "jaxpr", item), getattr(item, "consts", ())
-                    )
+    merged, axes = _merged(facts), frozenset().union(*(fact.axes for fact in facts))
+    if not all(a in fact.uniform for fact in facts for a, _ in axes - fact.axes):
+        doubt = "a loop or a branch treats examples by their place in the set"
+        merged = merged._replace(doubt=merged.doubt or doubt)
+    uniform = functools.reduce(frozenset.intersection, (fact.uniform for fact in facts))
+    return merged._replace(axes=axes, uniform=uniform)

@@ -16,7 +16,7 @@ ELEMENTWISE = frozenset(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil
     clamp complex conj convert_element_type copy cos cosh digamma div eq erf erf_inv erfc
     exp exp2 expm1 floor ge gt igamma igammac imag integer_pow is_finite le lgamma log log1p
-    logistic lt max min mul name ne neg nextafter not or polygamma pow real
+    logistic lt max min mul name ne neg nextafter not or polygamma pow pvary real
     reduce_precision rem round rsqrt select_n sharding_constraint shift_left shift_right_arithmetic
     shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh xor""".split()  # noqa: SIM905
 )
@@ -24,6 +24,9 @@ REDUCTIONS = frozenset(
     {"argmax", "argmin", *(f"reduce_{op}" for op in ("and", "max", "min", "or", "prod", "sum"))}
 )
 CUMULATIVE = frozenset({"cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"})
+MIXING = REDUCTIONS | CUMULATIVE | {"dot_general", "sort"}
+"""Primitives that combine the entries along some axes."""
+REARRANGING = frozenset({"broadcast_in_dim", "reshape", "slice", "squeeze", "transpose"})
 _WINDOWS = frozenset(
     {"select_and_gather_add", *(f"reduce_window_{op}" for op in ("max", "min", "sum"))}
 )
@@ -45,6 +48,15 @@ def links(name: str, params: Params, shapes: Sequence[Shape], result: Shape, cou
     if touched is None:
         return {}
     return {a: tuple(a if s else None for s in shapes) for a in every if a not in touched}
+
+
+def mixed_axes(name: str, params: Params) -> Sequence[int]:
+    """The axes of its first operand along which a primitive of `MIXING` combines entries."""
+    if name == "dot_general":
+        return params["dimension_numbers"][0][0]
+    if name in REDUCTIONS:
+        return params["axes"]
+    return [params["dimension" if name == "sort" else "axis"]]
 
 
 def _touched(name: str, params: Params, shapes: Sequence[Shape], result: Shape) -> set[int] | None:

@@ -6,7 +6,8 @@ import numbers
 import pathlib
 import platform
 import re
-from collections.abc import Iterator
+import tracemalloc
+from collections.abc import Callable, Iterator
 
 import psutil
 
@@ -81,6 +82,20 @@ def limit(asked: int | None, devices: tuple[Device, ...]) -> tuple[int, str]:
     if asked is None:
         return int(_SAFE_SHARE * free), f"the default limit ({_SAFE_SHARE:.0%} of free memory)"
     return (asked, "`memory_limit`") if asked <= free else (free, "free memory")
+
+
+def numpy_peak(function: Callable[[], object]) -> int:
+    """The most bytes that a call holds at once in NumPy's arrays and Python's objects."""
+    was_tracing = tracemalloc.is_tracing()
+    tracemalloc.start()
+    tracemalloc.reset_peak()
+    before = tracemalloc.get_traced_memory()[0]
+    try:
+        function()
+        return tracemalloc.get_traced_memory()[1] - before
+    finally:
+        if not was_tracing:
+            tracemalloc.stop()
 
 
 def free_on_host() -> int:

@@ -13,6 +13,7 @@ from ntkbatch._core.covariance import with_size
 from ntkbatch._core.kernel import Kernel
 from ntkbatch._core.traits import KernelFunction
 from ntkbatch._core.types import AnyArray, Shape, TreeDef
+from ntkbatch._jaxpr import staleness
 
 # Tuples under these keywords are never (for x1, for x2) pairs, whatever their shapes.
 _NEVER_SLICED = ("params", "rng")
@@ -33,9 +34,21 @@ class Role(enum.IntEnum):
     BOTH = 3
 
 
-class _Static(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Static:
     kind: type  # So that 1, 1.0 and True are different keys.
-    value: object
+    key: object
+    """The value, or None for an object that may change, of which a cache keeps only the latest."""
+    value: object = dataclasses.field(compare=False)
+
+    @classmethod
+    def of(cls, value: object) -> "_Static":
+        try:
+            hash(value)
+        except TypeError:
+            return cls(type(value), None, value)
+        by_identity = type(value).__hash__ is object.__hash__ and not callable(value)
+        return cls(type(value), None if by_identity else value, value)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +62,8 @@ class Form:
     """The keywords by which x1 and x2 were passed, if they were."""
     alone: bool
     """x2 was None. The arrays of x1 then appear twice, as rows and as columns."""
+    aliased: bool
+    """x2 was the very object x1, which a user's function can ask."""
     half_pairs: frozenset[str]
     """Keywords given as (for x1, None)."""
     symmetric: bool
@@ -58,7 +73,7 @@ class Form:
     def arguments(
         self, operands: Sequence[object], alone: bool, on_diagonal: Flag = True
     ) -> tuple[KernelFunction | None, list[object], dict[str, object]]:
-        """Our kernel function (or None) and the arguments, with x2 left out if `alone`."""
+        """Our kernel function (or None) and the arguments, for one set if `alone`."""
         shared, (x1, first), (x2, second), pairwise = self._groups(operands)
         function, args, kwargs, kernel = shared
         for name in first:
@@ -67,12 +82,13 @@ class Form:
             rests, nesting = jax.tree.flatten(kernel, is_leaf=is_kernel)
             parts = zip(rests, x1, x2, pairwise, strict=True)
             x1 = jax.tree.unflatten(nesting, [_kernel_block(*p, alone, on_diagonal) for p in parts])
-        data = x1, None if alone or self.from_kernel else x2
+        one_set = x1 if self.aliased else None
+        data = x1, one_set if alone or self.from_kernel else x2
         positional = [x for x, name in zip(data, self.names, strict=True) if name is None]
         kwargs.update((name, x) for x, name in zip(data, self.names, strict=True) if name)
         return function, [*positional, *args], kwargs
 
-    def sets(self, operands: Sequence[object]) -> tuple[list[AnyArray], list[AnyArray]]:
+    def sets(self, operands: Sequence[Value]) -> tuple[list[Value], list[Value]]:
         """The arrays of x1 and of x2, without the keywords that are sliced with them."""
         _, (x1, _), (x2, _), _ = self._groups(operands)
         return jax.tree.leaves(x1), jax.tree.leaves(x2)
@@ -95,6 +111,11 @@ class Form:
     def static_values(self) -> list[object]:
         return [static.value for static in self.statics if static is not None]
 
+    def has_objects_of(self, other: "Form") -> bool:
+        """Whether an equal form also has the same objects where its key leaves them out."""
+        pairs = zip(self.statics, other.statics, strict=True)
+        return all(a.value is b.value for a, b in pairs if a and b and a.key is None)
+
 
 class Call(NamedTuple):
     form: Form
@@ -103,11 +124,11 @@ class Call(NamedTuple):
     args: tuple[object, ...]
     kwargs: dict[str, object]
     """With `args`, the arguments after x1 and x2 as they were given."""
+    ambiguous: bool = False
+    """Whether a set that was taken for several inputs may be the rows of one."""
 
     def key(self) -> Hashable | None:
-        """Equal for calls that can share a job. None if a static argument could change unseen."""
-        if any(map(_is_mutable, self.form.static_values())):
-            return None
+        """Equal for calls that can share a job. None if a part of it cannot be hashed."""
         types = tuple(map(_type_key, self.operands))
         key = self.form, types
         try:
@@ -115,6 +136,12 @@ class Call(NamedTuple):
         except TypeError:
             return None
         return key
+
+    def static_parts(self) -> list[object]:
+        """All that a trace of the call reads besides its operands."""
+        own = isinstance(self.function, KernelFunction)
+        function = jax.tree.structure(self.function) if own else self.function
+        return staleness.static_parts([function, self.form.treedef, self.form.static_values()])
 
     def is_pinned(self) -> bool:
         """Whether some operand is committed to a single device."""
@@ -126,10 +153,6 @@ class Call(NamedTuple):
             and len(operand.sharding.device_set) == 1
             for operand in self.operands
         )
-
-
-def _is_mutable(value: object) -> bool:
-    return type(value).__hash__ is object.__hash__ and not callable(value)
 
 
 def _type_key(operand: object) -> object:
@@ -147,14 +170,20 @@ def split(
     args: Sequence[object],
     kwargs: dict[str, object],
     data_names: Callable[[], tuple[str, str]],
+    as_rows: bool = False,
 ) -> Call:
-    """Sorts the arguments by role. `data_names` gives the function's own names for x1 and x2."""
+    """Sorts the arguments by role. `data_names` gives the function's own names for x1 and x2.
+
+    With `as_rows`, a list of arrays is the rows of one input to a user's function.
+    """
     kwargs = dict(kwargs)
     (x1, x2), names = _take_data(args, kwargs, data_names)
     own = kernel = pairwise = None
     if isinstance(function, KernelFunction):
         own, names = function._packed(x1, x2, *args[2:], **kwargs), (None, None)
-    given = dict(kwargs)
+        as_rows = function._takes_one_input or own._takes_one_input
+    given, aliased = dict(kwargs), own is None and x2 is x1
+    ambiguous = own is None and not as_rows and (may_be_rows(x1) or may_be_rows(x2))
     if kernels := kernels_in(whole := x1):
         if x2 is not None:
             raise ValueError("A Kernel already holds both sets of examples, so `x2` must be None.")
@@ -163,8 +192,8 @@ def split(
         kernel = jax.tree.unflatten(jax.tree.structure(whole, is_leaf=is_kernel), rests)
     else:
         alone = x2 is None
-        x1 = arrays.as_examples(x1, "x1")
-        x2 = x1 if alone else arrays.as_examples(x2, "x2")
+        x1 = arrays.as_examples(x1, "x1", as_rows)
+        x2 = x1 if alone or aliased else arrays.as_examples(x2, "x2", as_rows)
     pairs: dict[str, Any] = {
         name: kwargs.pop(name)
         for name, value in list(kwargs.items())
@@ -187,9 +216,9 @@ def split(
     operands, roles = leaves[:hyperparameters], all_roles[:hyperparameters]
     statics: list[_Static | None] = [None] * hyperparameters
     for leaf, role in zip(leaves[hyperparameters:], all_roles[hyperparameters:], strict=True):
-        statics.append(None if _is_data(leaf) else _Static(type(leaf), leaf))
+        statics.append(None if _is_data(leaf) else _Static.of(leaf))
         if statics[-1] is None:
-            operands.append(arrays.as_array(leaf))
+            operands.append(as_operand(leaf))
             roles.append(role)
     symmetric = alone and kernel is None and all(first[name] is second[name] for name in first)
     form = Form(
@@ -198,11 +227,30 @@ def split(
         tuple(roles),
         names,
         alone,
+        aliased,
         half_pairs,
         symmetric,
         kernel is not None,
     )
-    return Call(form, operands, function, tuple(args[2:]), given)
+    return Call(form, operands, function, tuple(args[2:]), given, ambiguous)
+
+
+def may_be_rows(x: object) -> TypeGuard[Sequence[object]]:
+    """Whether `x` is a list of arrays of one shape, or a tuple of vectors."""
+    if (
+        type(x) not in (list, tuple)
+        or not isinstance(x, Sequence)
+        or not all(map(arrays.is_array, x))
+    ):
+        return False
+    shapes = {getattr(item, "shape", None) for item in x}
+    return len(shapes) == 1 and (type(x) is list or np.ndim(x[0]) < 2)
+
+
+def as_operand(leaf: object) -> AnyArray:
+    """An array among the arguments, such as a data frame, as numbers. A stored one is not read."""
+    array = arrays.as_array(leaf)
+    return arrays.as_data(array, "argument") if array.dtype == object else array
 
 
 def _is_data(leaf: object) -> bool:

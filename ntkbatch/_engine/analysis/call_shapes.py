@@ -6,13 +6,15 @@ from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
+from jax.extend.core import ClosedJaxpr
 
+from ntkbatch._core import matmul
 from ntkbatch._core.traits import Traits
 from ntkbatch._core.types import AnyArray
 from ntkbatch._engine.analysis.call import Call, Flag, Form, Role
 from ntkbatch._engine.analysis.layout import Layout, NotTileable, Sample
 from ntkbatch._engine.jobs import transfer
-from ntkbatch._engine.jobs.job import BlockSpec
+from ntkbatch._engine.jobs.job import BlockSpec, Tile, tile_of
 
 _TRACER_ERRORS = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 # Our functions trace as fast at any size, so one look at sizes that no other axis has is enough.
@@ -31,12 +33,14 @@ class CallShapes:
     sizes: tuple[int, int]
     traits: Traits
     layout: Layout = None  # type: ignore[assignment]
-    takes_none: bool = False
-    """The call has `x2=None`, and the function accepts that."""
+    has_one_set: bool = False
+    """The call has `x2=None` and the function accepts that, or x2 is the very object x1."""
     zipped: bool = False
     """Example i of x1 meets only example i of x2, so both follow the rows."""
     obstacle: str | None = None
     untraceable: str | None = None
+    precision: str = dataclasses.field(default_factory=matmul.precision)
+    """That of the products in a user's code."""
 
     @property
     def is_known(self) -> bool:
@@ -47,7 +51,25 @@ class CallShapes:
         own, args, kwargs = self.form.arguments(blocks, alone, on_diagonal)
         function = self.foreign if own is None else own._configured(self.traits.settings)
         assert function is not None
-        return function(*args, **kwargs)
+        if self.is_known:
+            return function(*args, **kwargs)
+        with jax.default_matmul_precision(self.precision):
+            return function(*args, **kwargs)
+
+    def compute(self, alone: bool, *blocks: AnyArray) -> list[AnyArray]:
+        """The arrays of the result for some examples, which are not known to be x1 and x2."""
+        tile = tile_of(self.inputs, blocks, self.sizes if self.obstacle else (1, 1))
+        return self.layout.blocks(self.invoke(blocks, alone, False), tile)
+
+    def trace(self, tile: Tile, alone: bool) -> ClosedJaxpr:
+        avals = [spec.block(tile).aval() for spec in self.inputs]
+        return jax.make_jaxpr(lambda *blocks: self.compute(alone, *blocks))(*avals)
+
+    def plainest_calls(self) -> list[tuple[Tile, bool]]:
+        """Small tiles that the function takes, each with whether it is given one set."""
+        if self.obstacle or self.zipped:
+            return [((2, 2), self.has_one_set)]
+        return [((2, 3), False), *[((2, 2), True)] * self.has_one_set]
 
     def zip(self) -> "CallShapes":
         def on_rows(spec: BlockSpec) -> BlockSpec:
@@ -62,7 +84,7 @@ class CallShapes:
         whole = dataclasses.replace(self, inputs=inputs, obstacle=reason, zipped=False)
         alone = whole.sample_alone(self.sizes, None)
         layout = Layout.whole(alone or whole.sample(self.sizes, False, None))
-        return dataclasses.replace(whole, layout=layout, takes_none=alone is not None)
+        return dataclasses.replace(whole, layout=layout, has_one_set=alone is not None)
 
     def sample(self, tile: Sequence[int], alone: bool, operands: list[AnyArray] | None) -> Sample:
         """The result at a small size: traced, or run on real examples if `operands` are given."""
@@ -77,7 +99,7 @@ class CallShapes:
         return seen[0]
 
     def sample_alone(self, tile: Sequence[int], operands: list[AnyArray] | None) -> Sample | None:
-        if not self.form.alone:
+        if not (self.form.alone or self.form.aliased):
             return None
         try:
             return self.sample(tile, True, operands)
@@ -194,7 +216,7 @@ def _with_layout(start: CallShapes, operands: list[AnyArray] | None) -> CallShap
         raise NotTileable("no part of its result has an axis of examples")
     if alone and can_zip and not shapes.zipped and all(columns is None for _, columns in axes):
         shapes = start.zip()
-    return dataclasses.replace(shapes, layout=layout, takes_none=alone is not None)
+    return dataclasses.replace(shapes, layout=layout, has_one_set=alone is not None)
 
 
 def _set_sizes(

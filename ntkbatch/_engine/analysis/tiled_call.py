@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,15 +13,14 @@ from jax import lax
 
 from ntkbatch._core import compat, symbolic
 from ntkbatch._core.types import AnyArray, Device
-from ntkbatch._engine.analysis import separability
 from ntkbatch._engine.analysis.call import Call, Flag, Value
-from ntkbatch._engine.analysis.call_shapes import CallShapes, infer
-from ntkbatch._engine.analysis.layout import Layout, NotTileable, mirrored
+from ntkbatch._engine.analysis.call_shapes import CallShapes
+from ntkbatch._engine.analysis.layout import Layout, mirrored
 from ntkbatch._engine.jobs import transfer
 from ntkbatch._engine.jobs.hoisting import Traced
 from ntkbatch._engine.jobs.job import COLUMNS, ORIGIN, ROWS, BlockSpec, Job, Tile, tile_of
 from ntkbatch._engine.loops import symbolic_sizes
-from ntkbatch._engine.options import BATCH_ONLY, Options
+from ntkbatch._engine.options import Options
 from ntkbatch._engine.planning import planner
 from ntkbatch._runtime.devices import default_device, device_of
 
@@ -66,43 +66,32 @@ class Bound(NamedTuple):
     traced: bool
 
 
-def build(call: Call, options: Options, traced: bool) -> tuple[TiledCall, list[jax.Array]]:
-    """`call` in tiles, and the tracers that its function closes over."""
+def build(
+    call: Call,
+    shapes: CallShapes,
+    options: Options,
+    traced: bool,
+    compares: bool,
+    one_set_differs: bool,
+    calling: Callable[[], contextlib.AbstractContextManager[None]],
+) -> tuple[TiledCall, list[jax.Array]]:
+    """`call` in tiles, and the tracers that its function closes over.
+
+    `calling` is entered around each call of the function.
+    """
     home = device_of(*call.operands)
-    with _computing_on(home):
-        shapes, compares = _checked(call, traced, options)
     follows = [
         any(spec.axes[dim] is not None for spec in shapes.layout.ports.values()) for dim in (0, 1)
     ]
     narrows = not (shapes.obstacle or shapes.zipped or call.form.alone or call.form.from_kernel)
     ignored = follows.index(False) if narrows and not all(follows) and all(shapes.sizes) else None
-    job = _job(shapes, options, home, call.is_pinned(), compares, ignored)
+    job = _job(shapes, options, home, call.is_pinned(), compares, one_set_differs, ignored)
+    if not shapes.is_known:
+        job = dataclasses.replace(job, compute=functools.partial(_within, calling, job.compute))
     captured: list[jax.Array] = []
     if traced and not shapes.is_known:
         job = _traced_ahead(job, captured)
     return TiledCall(job, shapes.layout, compares, ignored), captured
-
-
-def _checked(call: Call, traced: bool, options: Options) -> tuple[CallShapes, bool]:
-    may_skip_jax = options.strategy in ("auto", BATCH_ONLY)
-    try:
-        shapes = infer(call, traced, may_skip_jax, options.memory_limit)
-        if 0 in shapes.sizes and any(spec.nbytes for spec in shapes.layout.ports.values()):
-            return shapes.uncut("one of the sets is empty"), False
-        if shapes.obstacle or 0 in shapes.sizes:
-            return shapes, False
-        if shapes.is_known or shapes.traits.separable:
-            return shapes, shapes.traits.compares_sets
-        try:
-            return shapes, separability.probe(shapes, call) or shapes.traits.compares_sets
-        except NotTileable as error:
-            if shapes.untraceable:
-                raise
-            return shapes.uncut(str(error)), False
-    except NotTileable as error:
-        raise ValueError(
-            f"The kernel function cannot be computed in tiles, because {error}. Call it directly."
-        ) from None
 
 
 def _job(
@@ -111,6 +100,7 @@ def _job(
     home: Device,
     pinned: bool,
     compares: bool,
+    one_set_differs: bool,
     ignored: int | None,
 ) -> Job:
     form, (n1, n2) = shapes.form, shapes.sizes
@@ -118,7 +108,7 @@ def _job(
     pairwise = not (shapes.obstacle or shapes.zipped) and sizes == shapes.sizes
     triangle = pairwise and form.symmetric and (shapes.is_known or shapes.traits.symmetric)
     # On the diagonal a user's function may do more than it does for two sets: add noise, say.
-    differs = shapes.takes_none and not (shapes.is_known or shapes.traits.separable)
+    differs = shapes.has_one_set and one_set_differs
     branches = pairwise and (compares or differs)
     alike = symbolic.may_equal([n1], [n2])
     square = triangle or (alike and (branches or (pairwise and form.from_kernel)))
@@ -137,7 +127,7 @@ def _job(
         data = blocks[:count]
 
         def as_whole() -> Sequence[AnyArray]:
-            return shapes.layout.blocks(shapes.invoke(data, shapes.takes_none), tile)
+            return shapes.layout.blocks(shapes.invoke(data, shapes.has_one_set), tile)
 
         def as_part() -> Sequence[AnyArray]:
             if compares:
@@ -145,7 +135,7 @@ def _job(
             diagonal = origin[ROWS] == origin[COLUMNS] if form.from_kernel else True
             return shapes.layout.blocks(shapes.invoke(data, False, diagonal), tile)
 
-        with compat.enable_x64(x64), _computing_on(home):
+        with compat.enable_x64(x64), computing_on(home):
             if tile == sizes or shapes.zipped:
                 results = as_whole()
             elif branches and square:
@@ -169,6 +159,15 @@ def _job(
         obstacle=shapes.obstacle,
         untraceable=shapes.untraceable,
     )
+
+
+def _within(
+    context: Callable[[], contextlib.AbstractContextManager[None]],
+    function: Callable[..., Value],
+    *args: object,
+) -> Value:
+    with context():
+        return function(*args)
 
 
 def _either(condition: Flag, if_true: Callable[[], Value], if_false: Callable[[], Value]) -> Value:
@@ -231,7 +230,7 @@ def _x1_is_x2(call: Call) -> Flag | None:
     return jnp.asarray(transfer.are_equal(*call.form.sets(call.operands)))
 
 
-def _computing_on(device: Device) -> contextlib.AbstractContextManager[object]:
+def computing_on(device: Device) -> contextlib.AbstractContextManager[object]:
     """Tracers have no device, so our functions choose their backend by the default one."""
     if device.platform == default_device().platform:
         return contextlib.nullcontext()
