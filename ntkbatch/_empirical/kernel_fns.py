@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
-import numpy as np
 
 from ntkbatch._core import arrays, cache, compat
 from ntkbatch._core import get as gets
@@ -183,7 +182,7 @@ def _takes_rows(
     x, side = (x1, 0) if call.may_be_rows(x1) else (x2, 1)
     if not call.may_be_rows(x):
         return False
-    key = "rows", type(x), len(x), np.shape(x[0]), frozenset(keywords)
+    key = "rows", type(x), len(x), getattr(x[0], "shape", None), frozenset(keywords)
     if key not in known:
         stacks = Sets(*rows.stacked(x1, x2), keywords)
         own = (stacks.first, stacks.second or stacks.first)[side].tree()[1]
@@ -289,10 +288,10 @@ class _Empirical(KernelFunction):
     def _takes_one_input(self) -> bool:
         return self.one_input
 
-    def _packed(self, x1: object, x2: object, *args: object, **kwargs: object) -> Self:
-        if not (call.may_be_rows(x1) or call.may_be_rows(x2)):
+    def _packed(self, *args: object, **kwargs: object) -> Self:
+        if not any(map(call.may_be_rows, args[:2])):
             return self
-        sets = self._read(x1, x2, *args, **kwargs).sets
+        sets = self._read(*args, **kwargs).sets
         sides = sets.first, sets.second or sets.first
         return self._replace(one_input=not any(call.may_be_rows(side.tree()[0]) for side in sides))
 

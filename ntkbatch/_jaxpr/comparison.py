@@ -44,7 +44,7 @@ def _digest(jaxpr: Jaxpr, consts: Sequence[object], names: Sequence[object] | No
 
 def _parameter(value: object) -> object:
     if isinstance(value, ClosedJaxpr | Jaxpr):
-        return _digest(getattr(value, "jaxpr", value), getattr(value, "consts", ()), None)
+        return _digest(*equations.inner_jaxpr({"jaxpr": value}), None)
     if type(value) in (tuple, list):
         return list(map(_parameter, value))  # type: ignore[call-overload]
     if isinstance(value, np.ndarray | jax.Array):

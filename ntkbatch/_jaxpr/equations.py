@@ -28,7 +28,7 @@ def inner_jaxprs(params: Params) -> Iterator[tuple[Jaxpr, Sequence[object]]]:
     for value in params.values():
         for item in value if isinstance(value, tuple) else (value,):
             if hasattr(item, "eqns"):
-                yield getattr(item, "jaxpr", item), getattr(item, "consts", ())
+                yield inner_jaxpr({"jaxpr": item})
 
 
 def lengths(jaxpr: Jaxpr) -> set[int]:

@@ -15,8 +15,8 @@ from ntkbatch._core.types import Shape
 from ntkbatch._jaxpr import equations, links
 
 SEALED = "ntkbatch_"
-"""Starts the name of a `jit` that is not to be read. Ours look at whole sets, to choose a scale or
-a method, in ways that change no value."""
+"""Starts the name of a `jit` that is not to be read. An empirical NTK sums over the whole batch in
+ways that only pick one example's Jacobian."""
 MEAN = "mean"
 """Stands for a sum over the examples that is only subtracted, and so may cancel in a distance."""
 _RANDOM = "random"

@@ -17,7 +17,7 @@ from ntkbatch._jaxpr import comparison
 Result = TypeVar("Result")
 Digest = Callable[[], object]
 """Traces the function as it is now, and describes the jaxpr."""
-_TREEDEF: type = type(jax.tree.structure(0))
+_TREEDEF: Any = type(jax.tree.structure(0))
 _CONTAINERS = tuple, list, dict, type(None)
 
 

@@ -33,6 +33,8 @@ class Pool:
     shapes: CallShapes
     operands: list[Any]
     is_invented: bool
+    in_jax: tuple[bool, ...]
+    """Which of them the caller gave as JAX's arrays."""
 
     @classmethod
     def of(cls, shapes: CallShapes, operands: Sequence[object]) -> Self:
@@ -49,7 +51,7 @@ class Pool:
                 elif isinstance(value, jax.Array) and isinstance(value.dtype, np.dtype):
                     value = np.asarray(value)
                 pool.append(value)
-        return cls(shapes, pool, invented)
+        return cls(shapes, pool, invented, tuple(isinstance(x, jax.Array) for x in operands))
 
     @property
     def counts(self) -> Tile:
@@ -72,7 +74,8 @@ class Pool:
             block = transfer.read(operand, spec, spec.window(spans))
             for axis, picks in zip(spec.axes, (rows, columns), strict=True):
                 if axis is not None and block.shape[axis] < len(picks):
-                    block = block[(*[slice(None)] * axis, np.zeros(len(picks), int))]
+                    join = jnp if isinstance(block, jax.Array) else np
+                    block = join.concatenate([block] * len(picks), axis)
             return block
 
         return self._mapped(part)
@@ -143,7 +146,9 @@ class Evaluator:
     def __call__(self, pool: Pool, one_set: bool) -> list[np.ndarray]:
         key = pool.counts, one_set
         if self._shapes.untraceable:
-            return list(map(np.asarray, self._shapes.compute(one_set, *pool.operands)))
+            pairs = zip(pool.operands, pool.in_jax, strict=True)
+            blocks = [jnp.asarray(x) if in_jax else x for x, in_jax in pairs]
+            return list(map(np.asarray, self._shapes.compute(one_set, *blocks)))
         if key not in self._programs:
             self._programs[key] = self._compiled(*key)
         with compat.outside_transforms():

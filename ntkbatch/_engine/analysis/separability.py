@@ -70,7 +70,7 @@ def _read(shapes: CallShapes, trace: Callable[[Tile, bool], ClosedJaxpr]) -> Rea
         modes += [((q, q), True)] * (one != two)
     doubts, centres = [], False
     for tile, one_set in modes:
-        facts = _facts(shapes, traced(tile, one_set), tile, one_set)
+        facts = _facts(shapes, traced(tile, one_set), tile)
         centres |= any(independence.MEAN in fact.mixed_by for fact in facts)
         compares = _COMPARISONS if tile[0] == tile[1] else frozenset()
         try:
@@ -82,7 +82,7 @@ def _read(shapes: CallShapes, trace: Callable[[Tile, bool], ClosedJaxpr]) -> Rea
         specs = shapes.layout.ports.values()
         if not all(f.follows_only(spec.axes) for f, spec in zip(facts, specs, strict=True)):
             doubts.append(tile)
-    tiles = [(q, q), (1, 1)]
+    tiles = [(q, q), (1, 1), (2, 4)]
     if not doubts and not symbolic.any_in(shapes.sizes):  # A loop in Python would take too long.
         n1, n2 = shapes.sizes
         tiles += {(n1, min(n2, _LONGEST)), (n1 if shapes.zipped else min(n1, _LONGEST), n2)}
@@ -98,7 +98,7 @@ def _read(shapes: CallShapes, trace: Callable[[Tile, bool], ClosedJaxpr]) -> Rea
     )
 
 
-def _facts(shapes: CallShapes, closed: ClosedJaxpr, tile: Tile, one_set: bool) -> list[Fact]:
+def _facts(shapes: CallShapes, closed: ClosedJaxpr, tile: Tile) -> list[Fact]:
     counts = tile[:1] if shapes.zipped else tile
     operands = [Fact.following(spec.axes) for spec in shapes.inputs]
     return independence.Reader(counts, by_size=True).follow(closed.jaxpr, operands)

@@ -201,6 +201,14 @@ def test_a_function_that_asks_whether_x1_is_x2(xp):
     assert_close(tiled(noisy)(X1, X1.copy()), X1 @ X1.T)
 
 
+def test_a_function_that_cannot_be_traced_is_given_the_callers_kind_of_array():
+    def zeroed(a, b):
+        return a.at[:, 0].set(0) @ b.T if float(a[0, 0]) < 1e9 else None
+
+    x = jnp.asarray(X1)
+    assert_close(tiled(zeroed)(x, x[:6]), X1[:, 1:] @ X1[:6, 1:].T)
+
+
 ROUNDED = {
     "cdist": distance.cdist,
     "scikit-learn": pairwise.rbf_kernel,
