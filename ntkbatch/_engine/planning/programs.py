@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-import tracemalloc
 from collections.abc import Callable, Sequence
 
 import jax
@@ -22,6 +21,7 @@ from ntkbatch._engine.options import BATCH_ONLY, HOST_LOOPS
 from ntkbatch._engine.planning import estimate
 from ntkbatch._engine.planning.estimate import Cost
 from ntkbatch._engine.planning.library_scratch import library_scratch
+from ntkbatch._runtime import memory
 from ntkbatch._runtime.memory import is_exhaustion
 from ntkbatch._runtime.progress import Report
 
@@ -212,14 +212,5 @@ class PythonPrograms(Programs):
             transfer.read(operand, spec, spec.window(spans))
             for spec, operand in zip(self.job.inputs, operands, strict=True)
         ]
-        was_tracing = tracemalloc.is_tracing()  # NumPy reports its arrays to `tracemalloc`.
-        tracemalloc.start()
-        tracemalloc.reset_peak()
-        before = tracemalloc.get_traced_memory()[0]
-        try:
-            self.job.compute(_ORIGIN, *blocks)
-            peak = tracemalloc.get_traced_memory()[1] - before
-        finally:
-            if not was_tracing:
-                tracemalloc.stop()
+        peak = memory.numpy_peak(lambda: self.job.compute(_ORIGIN, *blocks))
         return Cost(peak, peak, 0, 200, 0)
