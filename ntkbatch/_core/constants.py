@@ -58,7 +58,7 @@ def of(value: object, name: str = "", private: bool = False) -> dict[str, object
     return walk.constants
 
 
-def snapshot(value: object) -> Hashable:
+def snapshot(value: object) -> tuple[tuple[str, Hashable], ...]:
     """Equal to an earlier one only if no constant of `value` has changed. It keeps none alive.
 
     NumPy arrays are read whole. A function that counts its calls changes by being called.

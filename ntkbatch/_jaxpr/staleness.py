@@ -6,7 +6,7 @@ function is traced again, and only a different jaxpr costs a new program.
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator, MutableMapping
+from collections.abc import Callable, Hashable, Iterable, MutableMapping
 from typing import Any, TypeVar
 
 import jax
@@ -22,18 +22,21 @@ _CONTAINERS = tuple, list, dict, type(None)
 
 
 class Watch:
-    """Watches `subject`: functions, and the static arguments that they are called with."""
+    """Watches `subject`: functions that have run before, and their static arguments."""
 
     def __init__(self, subject: object, digest: Digest) -> None:
         self._subject = subject
-        before = constants.snapshot(subject)
+        before = constants.of(subject, private=True)
         self._digest = digest()
+        after = constants.of(subject, private=True)
+        self._logs = {path for path in before if _is_log(before[path], after.get(path))}
+        """The paths of what the function changes by running: a count or a record of its calls."""
         self._snapshot = constants.snapshot(subject)
-        self._counts_calls = before != self._snapshot
 
     def is_unchanged(self, digest: Digest | None) -> bool:
         """Without a `digest`, any change to a constant counts."""
-        if constants.snapshot(self._subject) == self._snapshot:
+        snapshot = constants.snapshot(self._subject)
+        if snapshot == self._snapshot or (self._logs and self._differs_in_logs_only(snapshot)):
             return True
         with contextlib.suppress(Exception):  # Whatever is wrong will be met again, and reported.
             if digest is not None and digest() == self._digest:
@@ -41,13 +44,20 @@ class Watch:
                 return True
         return False
 
-    @contextlib.contextmanager
-    def calling(self) -> Iterator[None]:
-        """Around a call of the function, so that counting or logging its calls is no change."""
-        follows = self._counts_calls and self.is_unchanged(None)
-        yield
-        if follows:
-            self._snapshot = constants.snapshot(self._subject)
+    def _differs_in_logs_only(self, snapshot: Iterable[tuple[str, Hashable]]) -> bool:
+        old, new = dict(self._snapshot), dict(snapshot)
+        entries = tuple(f"{path}[" for path in self._logs)
+        return all(path.startswith(entries) for path in old.keys() ^ new.keys()) and all(
+            old[path] == new[path] for path in (old.keys() & new.keys()) - self._logs
+        )
+
+
+def _is_log(before: object, after: object) -> bool:
+    """Whether a constant was counted up or added to. Part of a list may be a setting instead."""
+    if isinstance(before, tuple) and isinstance(after, tuple):
+        pairs = zip(before, after, strict=False)
+        return len(before) < len(after) or (bool(before) and all(_is_log(*pair) for pair in pairs))
+    return type(before) is int and type(after) is int and before < after
 
 
 def static_parts(value: Any) -> list[object]:

@@ -163,6 +163,18 @@ def test_a_numpy_function_whose_result_changes_its_shape():
     assert_close(batched(X, None), np.stack([GRAM, GRAM**2], -1))
 
 
+@pytest.mark.parametrize("state", [[0, 1.0], {0: 0, 1: 1.0}])
+def test_a_setting_beside_a_count_of_calls(state):
+    def kernel(a, b):
+        state[0] += 1
+        return state[1] * a @ b.T
+
+    batched = nb.batch(kernel, 0, 1)
+    batched(X, None)
+    state[1] = 2.0
+    assert_close(batched(X, None), 2 * GRAM)
+
+
 def test_nothing_is_traced_or_planned_again_without_a_change():
     calls, gain, trainer = [], Gain(), Gain(0)
 

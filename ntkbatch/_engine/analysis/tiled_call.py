@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -73,12 +72,8 @@ def build(
     traced: bool,
     compares: bool,
     one_set_differs: bool,
-    calling: Callable[[], contextlib.AbstractContextManager[None]],
 ) -> tuple[TiledCall, list[jax.Array]]:
-    """`call` in tiles, and the tracers that its function closes over.
-
-    `calling` is entered around each call of the function.
-    """
+    """`call` in tiles, and the tracers that its function closes over."""
     home = device_of(*call.operands)
     follows = [
         any(spec.axes[dim] is not None for spec in shapes.layout.ports.values()) for dim in (0, 1)
@@ -86,8 +81,6 @@ def build(
     narrows = not (shapes.obstacle or shapes.zipped or call.form.alone or call.form.from_kernel)
     ignored = follows.index(False) if narrows and not all(follows) and all(shapes.sizes) else None
     job = _job(shapes, options, home, call.is_pinned(), compares, one_set_differs, ignored)
-    if not shapes.is_known:
-        job = dataclasses.replace(job, compute=functools.partial(_within, calling, job.compute))
     captured: list[jax.Array] = []
     if traced and not shapes.is_known:
         job = _traced_ahead(job, captured)
@@ -159,15 +152,6 @@ def _job(
         obstacle=shapes.obstacle,
         untraceable=shapes.untraceable,
     )
-
-
-def _within(
-    context: Callable[[], contextlib.AbstractContextManager[None]],
-    function: Callable[..., Value],
-    *args: object,
-) -> Value:
-    with context():
-        return function(*args)
 
 
 def _either(condition: Flag, if_true: Callable[[], Value], if_false: Callable[[], Value]) -> Value:

@@ -53,9 +53,8 @@ class Analysis:
         shapes, obstacle, compares = self.shapes, None, self.shapes.traits.compares_sets
         if self._check is None and self._tiled:
             return next(iter(self._tiled.values())), []
-        calling = contextlib.nullcontext if self._watch is None else self._watch.calling
         if self._check is not None:
-            with computing_on(self._home), _refusing(), calling():
+            with computing_on(self._home), _refusing():
                 try:
                     compares |= self._check.compares_sets(call)
                 except NotTileable as error:
@@ -65,7 +64,7 @@ class Analysis:
         if (obstacle, compares) in self._tiled:
             return self._tiled[obstacle, compares], []
         if obstacle:
-            with computing_on(self._home), calling():
+            with computing_on(self._home):
                 shapes = shapes.uncut(obstacle)
         tiled, captured = tiled_call.build(
             call,
@@ -74,7 +73,6 @@ class Analysis:
             self._traced,
             compares=compares and not shapes.obstacle and all(shapes.sizes),
             one_set_differs=self._reading.one_set_differs,
-            calling=calling,
         )
         if not captured:
             self._tiled[obstacle, compares] = tiled
