@@ -5,6 +5,7 @@ function is traced again, and only a different jaxpr costs a new program.
 """
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterable, MutableMapping
 from typing import Any, TypeVar
@@ -68,6 +69,8 @@ def static_parts(value: Any) -> list[object]:
         ]
     if type(value) in (tuple, list):
         return [part for item in value for part in static_parts(item)]
+    if dataclasses.is_dataclass(value) and type(value).__module__.startswith("ntkbatch."):
+        return static_parts(list(vars(value).values()))  # It may hold a library's model.
     is_plain = isinstance(value, str | int | float | None) or any(value is c for c in _CONTAINERS)
     return [] if is_plain else [value]
 

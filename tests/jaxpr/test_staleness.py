@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from support.agreement import assert_close
 from support.kernels import examples
 
@@ -81,6 +82,18 @@ def in_the_network(g):
     return lambda: ntk_fn(X, None, W), GRAM
 
 
+def in_a_module(g):
+    class Module(nnx.Module):
+        def __init__(self):
+            self.w = nnx.Param(jnp.asarray(W))
+
+        def __call__(self, x):
+            return g(x @ self.w[...])
+
+    ntk_fn = nb.empirical_ntk_fn(Module(), implementation=1)
+    return lambda: ntk_fn(X), GRAM
+
+
 def as_a_keyword_of_the_network(g):
     batched = nb.batch(nb.empirical_ntk_fn(lambda w, x, g: g(x @ w), implementation=1), 2, 1)
     return lambda: batched(X, None, W, g=g), GRAM
@@ -113,6 +126,7 @@ def in_a_sampled_network(g):
         (in_the_kernel, a_global),
         (in_the_network, a_method),
         (in_the_initializer, a_global),
+        (in_a_module, an_object),
         *(
             pytest.param(*case, marks=thorough)
             for case in [
