@@ -15,7 +15,7 @@ from ntkbatch._core.types import AnyArray, Device
 from ntkbatch._engine.analysis.call import Call, Flag, Value
 from ntkbatch._engine.analysis.call_shapes import CallShapes
 from ntkbatch._engine.analysis.layout import Layout, mirrored
-from ntkbatch._engine.jobs import transfer
+from ntkbatch._engine.jobs import meshless, transfer
 from ntkbatch._engine.jobs.hoisting import Traced
 from ntkbatch._engine.jobs.job import COLUMNS, ORIGIN, ROWS, BlockSpec, Job, Tile, tile_of
 from ntkbatch._engine.loops import symbolic_sizes
@@ -84,6 +84,8 @@ def build(
     captured: list[jax.Array] = []
     if traced and not shapes.is_known:
         job = _traced_ahead(job, captured)
+    elif compat.has_ambient_mesh() and not (shapes.is_known or shapes.untraceable):
+        job = dataclasses.replace(job, compute=meshless.wrap(job.compute))
     return TiledCall(job, shapes.layout, compares, ignored), captured
 
 

@@ -11,6 +11,7 @@ import jax
 
 from ntkbatch._core import compat
 from ntkbatch._core.types import AnyArray
+from ntkbatch._engine.jobs import meshless
 from ntkbatch._engine.jobs.job import BlockSpec
 from ntkbatch._engine.jobs.transfer import describe
 
@@ -29,14 +30,14 @@ class Traced:
         captured += [t for t in tracers if not any(t is known for known in captured)]
         self._uses = [next(i for i, c in enumerate(captured) if c is t) for t in tracers]
 
-        def reopened(values: list[jax.Array], *blocks: jax.Array) -> list[jax.Array]:
+        def reopened(values: list[jax.Array], *blocks: jax.Array) -> Sequence[AnyArray]:
             consts = list(closed.consts)
             for position, value in zip(positions, values, strict=True):
                 consts[position] = value
-            return jax.core.eval_jaxpr(closed.jaxpr, consts, *blocks)
+            return meshless.evaluate(closed.jaxpr, consts, *blocks)
 
         self._jaxpr = closed
-        if tracers:
+        if tracers or meshless.has_mesh(closed.jaxpr):
             avals = [describe(tracer).aval() for tracer in tracers]
             with compat.no_abstract_mesh():
                 self._jaxpr = jax.make_jaxpr(reopened)(avals, *closed.in_avals)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -11,6 +11,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from jax.interpreters import partial_eval
 
 from ntkbatch._engine.jobs.job import ORIGIN, Job, Tile
+from ntkbatch._jaxpr.equations import inner_jaxprs
 
 
 class Cost(NamedTuple):
@@ -29,14 +30,6 @@ class Cost(NamedTuple):
 def jaxpr_of(job: Job, tile: Tile) -> Jaxpr:
     avals = [spec.block(tile).aval() for spec in job.inputs]
     return jax.make_jaxpr(job.compute)(ORIGIN.aval(), *avals).jaxpr
-
-
-def has_explicit_mesh(jaxpr: Jaxpr) -> bool:
-    """Whether the type of some value in `jaxpr` binds it to the devices of a mesh."""
-    shardings = (getattr(var.aval, "sharding", None) for eqn in jaxpr.eqns for var in eqn.outvars)
-    if any(getattr(getattr(s, "mesh", None), "explicit_axes", None) for s in shardings):
-        return True
-    return any(has_explicit_mesh(sub) for eqn in jaxpr.eqns for sub in _subjaxprs(eqn.params))
 
 
 def cost_of(jaxpr: Jaxpr) -> Cost:
@@ -91,7 +84,7 @@ def _walk(jaxpr: Jaxpr) -> Cost:
     work = np.zeros(4)
     for index, eqn in enumerate(jaxpr.eqns):
         made = {var: _size(var) * _itemsize(var) for var in eqn.outvars}
-        inner = [_walk(sub) for sub in _subjaxprs(eqn.params)]
+        inner = [_walk(sub) for sub, _ in inner_jaxprs(eqn.params)]
         peak = max(peak, live + max([sum(made.values()), *(cost.scratch for cost in inner)]))
         if inner:
             repeats = eqn.params.get("length", 1) if eqn.primitive.name == "scan" else 1
@@ -106,13 +99,6 @@ def _walk(jaxpr: Jaxpr) -> Cost:
             if not isinstance(var, Literal) and last_use.get(var, index) == index:
                 live -= alive.pop(var, 0)
     return Cost(peak, *work)
-
-
-def _subjaxprs(params: dict[str, object]) -> Iterator[Jaxpr]:
-    for value in params.values():
-        for item in value if isinstance(value, tuple | list) else (value,):
-            if isinstance(jaxpr := getattr(item, "jaxpr", item), Jaxpr):
-                yield jaxpr
 
 
 def _product_flops(eqn: JaxprEqn) -> int:

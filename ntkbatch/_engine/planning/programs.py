@@ -12,7 +12,7 @@ from jax.stages import Compiled, Wrapped
 
 from ntkbatch._core import compat
 from ntkbatch._core.types import Device
-from ntkbatch._engine.jobs import tiling, transfer
+from ntkbatch._engine.jobs import meshless, tiling, transfer
 from ntkbatch._engine.jobs.job import BlockSpec, Job, Tile
 from ntkbatch._engine.jobs.transfer import Operand
 from ntkbatch._engine.loops.loop import Loop
@@ -102,13 +102,13 @@ class Programs:
     def _compile(self, function: Wrapped, tile: Tile, *args: object) -> Compiled:
         try:
             return function.lower(*args).compile()
-        except (TypeError, ValueError) as error:
-            if not estimate.has_explicit_mesh(estimate.jaxpr_of(self.job, tile)):
+        except (TypeError, ValueError, NotImplementedError) as error:
+            if not meshless.has_mesh(estimate.jaxpr_of(self.job, tile)):
                 raise
             raise _ClosesOverMesh(
-                "The kernel function closes over an array that lies on an explicit mesh, as all "
-                "do that are made under `jax.set_mesh`, and JAX cannot move such a function to "
-                "the devices of a tile. Pass the array as an argument: `batched(x1, x2, array)`."
+                "The kernel function closes over an array that lies on an explicit mesh, and "
+                "could not be moved to the devices of a tile. "
+                "Pass the array as an argument: `batched(x1, x2, array)`."
             ) from error
 
     def one_tile(self, tile: Tile, device: Device) -> Compiled:

@@ -53,7 +53,14 @@ CASES = {
     "grad": (lambda s: jax.grad(lambda w: s.ntk(w).sum())(1.0), 4 * K.sum()),
     "to host": (lambda s: 2 * s.ntk(store_on_device=False), 2 * K),
     "numpy": (lambda s: s.batch(in_numpy)(s.x, s.x), in_numpy(X, X)),
-    "own function": (lambda s: s.batch(scaled_product)(s.x, s.x, 2.0), 2 * X @ X.T),
+    "closure": (
+        lambda s: s.batch(lambda x1, x2: scaled_product(x1, x2, s.ws.sum()))(s.x, s.x),
+        WS.sum() * X @ X.T,
+    ),
+    "traced closure": (
+        lambda s: jax.vmap(lambda w: s.batch(lambda a, b: scaled_product(a, b, w))(X, X))(s.ws),
+        np.multiply.outer(WS, X @ X.T),
+    ),
     "one set": (
         lambda s: jax.jit(lambda x: s.batch(mlp().kernel_fn)(x, x + 1, "cov1"))(s.x),
         (X**2).mean(1) / 2,
@@ -84,7 +91,8 @@ CASES = {
 EVERYDAY = [("data", "out"), ("ambient", "host loop"), ("option", "grad"), ("data", "numpy")]
 THOROUGH = [
     ("ambient", "to host"),
-    ("ambient", "own function"),
+    ("option", "closure"),
+    ("ambient", "traced closure"),
     ("data", "one set"),
     ("data", "grad"),
     ("option", "matvec"),
@@ -105,3 +113,10 @@ def test_as_on_one_device(way, name, tmp_path, monkeypatch):
     with sharded(way) as setting:
         result = compute(setting)
     assert_close(np.asarray(result), np.asarray(expected))
+
+
+def test_without_set_mesh_a_closure_is_refused_and_an_argument_serves():
+    with sharded("data") as setting:
+        with pytest.raises(ValueError, match="Pass the array as an argument"):
+            setting.batch(lambda x1, x2: scaled_product(x1, x2, setting.ws.sum()))(X, X)
+        assert_close(setting.batch(scaled_product)(X, X, setting.ws.sum()), WS.sum() * X @ X.T)
