@@ -103,6 +103,16 @@ def test_pmap_of_vmap_gives_lapack_no_stack_to_wait_for(function):
     assert_close(lowered.compile()(ws), np.array([[*map(expected, row)] for row in ws]), 1e-4)
 
 
+def test_the_ode_inside_shard_map(mesh):
+    def each(ws):
+        return ode(ws[0], X, Y, Z, K, CROSS)[None]
+
+    spec, ws = PartitionSpec("data"), np.float32([1, 1.25])
+    mapped = jax.shard_map(each, mesh=mesh, in_specs=spec, out_specs=spec)
+    means = jax.jit(mapped)(jax.device_put(ws, NamedSharding(mesh, spec)))
+    assert_close(means, np.array([*map(expected, ws)]), 1e-4)
+
+
 def pretend(monkeypatch, platform):
     monkeypatch.setattr(
         "ntkbatch._predict.precision.devices",

@@ -88,10 +88,10 @@ def test_a_slow_mode_does_not_stall_in_float32():
 @thorough
 def test_second_derivatives_in_what_the_loss_closes_over():
     def output(weight):
-        flow = predict.gradient_descent(lambda f, y: weight * loss(f, y), DIAGONAL, np.ones(2))
-        return flow(2.0, None, 0.0, np.float32([[0, 3]])).sum()
+        flow = predict.gradient_descent(lambda f, y: weight * loss(f, y), np.eye(1), np.ones(1))
+        return flow(2.0).sum()
 
-    assert jax.grad(jax.grad(output))(1.0) == pytest.approx(-12 * np.exp(-2), 1e-4)
+    assert jax.jit(jax.jacfwd(jax.grad(output)))(1.0) == pytest.approx(-4 * np.exp(-2), 1e-4)
 
 
 @thorough

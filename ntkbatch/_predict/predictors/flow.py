@@ -78,6 +78,9 @@ def path(
         return outputs.matrix(jax.grad(loss)(outputs.array(f), y))
 
     gradient = jax.make_jaxpr(slope)(start[0, : outputs.side], flow.y)
+    if compat.is_per_device():  # A jaxpr is typed by which of its values differ between devices.
+        flow, times, start = compat.vary_together((flow, times, start), gradient.consts)
+        gradient = jax.make_jaxpr(slope)(start[0, : outputs.side], flow.y)
     return _path(gradient.jaxpr, ends, flow._replace(constants=gradient.consts), times, start)
 
 
