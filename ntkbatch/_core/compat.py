@@ -297,6 +297,14 @@ def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
     return len(constants), len(carry)
 
 
+reshaped_in_place = jax.jit(
+    jax.numpy.reshape,
+    static_argnums=1,
+    donate_argnums=0 if jax.__version_info__ >= (0, 8, 3) else (),
+)
+"""Gives up its argument, where JAX can reuse a buffer for another shape. Older ones warn."""
+
+
 def on_device(device: Device) -> Sharding:
     """The sharding of an array that lies whole on one device."""
     make = getattr(jax.sharding, "make_single_device_sharding", None)

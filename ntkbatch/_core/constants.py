@@ -223,8 +223,8 @@ class _Walk:
             self._each(path, {"self": value.__self__, "func": getattr(value, "__func__", None)})
         elif author != "user" and (inner := _wrapped(value)) is not None:
             self.visit(path, inner)
-            if self.private and isinstance(value, jax.custom_jvp | jax.custom_vjp):
-                self._each(path, vars(value))  # The rules for its derivatives.
+            if isinstance(value, jax.custom_jvp | jax.custom_vjp):
+                self._each(path, {rule: vars(value).get(rule) for rule in ("jvp", "fwd", "bwd")})
         elif isinstance(value, types.FunctionType):
             self._function(path, value, author)
         elif author == "ntkbatch" and not isinstance(value, tuple):

@@ -310,9 +310,6 @@ def _unflattened(results: object, shape: Shape) -> object:
         leaf = _free_to_cut(leaf)
         if not isinstance(leaf, jax.Array) or compat.is_tracing():
             return leaf.reshape(*shape, *leaf.shape[1:])
-        return _reshaped_in_place(leaf, (*shape, *leaf.shape[1:]))
+        return compat.reshaped_in_place(leaf, (*shape, *leaf.shape[1:]))
 
     return jax.tree.map(reshape, results)
-
-
-_reshaped_in_place = jax.jit(jnp.reshape, static_argnums=1, donate_argnums=0)

@@ -99,6 +99,20 @@ def test_under_an_ambient_mesh(kind):
         assert_close(jax.jit(lambda x: batched(x, Z, "ntk"))(x), mlp_ntk(X, Z))
 
 
+@pytest.mark.skipif(len(AXIS_TYPES) < 2, reason="This JAX has no explicit axes.")
+def test_a_gradient_of_a_users_function_on_an_explicit_mesh():
+    mesh, batched = two_devices("Explicit"), nb.batch(lambda a, b: inner(a, b), 2)
+    with SET_MESH(mesh):
+        x = compat.reshard(jnp.asarray(X), NamedSharding(mesh, SPLIT))
+        slopes = jax.jit(jax.grad(lambda x: batched(x, Z).sum()))(x)
+    assert_close(slopes, np.tile(Z.sum(0), (4, 1)), scale=abs(Z).sum())
+
+
+def test_a_sweep_over_two_axes():
+    kernels = nb.sweep(mlp, {"W_std": [1.0, 2.0], "depth": [1]}, X, Z, device_count=1)
+    assert_close(kernels[1, 0], 16 * mlp_ntk(X, Z))
+
+
 def test_an_export_in_float64_with_open_sizes(tmp_path):
     nb.export(nb.batch(KERNEL_FN, 2), tmp_path / "k", X, X, get="ntk", compute_dtype="float64")
     program = jax.export.deserialize(bytearray((tmp_path / "k").read_bytes()))

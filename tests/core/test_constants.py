@@ -77,7 +77,14 @@ def linen_model(gamma):
     return nb.empirical_ntk_fn(Model(gamma))
 
 
+def with_slope(gamma):
+    function = jax.custom_jvp(lambda x: x)
+    function.defjvps(lambda tangent, *_: gamma * tangent)
+    return function
+
+
 PLACES = {
+    "rule for a derivative": with_slope,
     "closure": closing_over,
     "default": lambda g: lambda x, gamma=g: gamma * x,
     "keyword default": lambda g: lambda x, *, gamma=g: gamma * x,

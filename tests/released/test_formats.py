@@ -87,4 +87,5 @@ def test_an_export_runs_and_has_the_layout_of_a_new_one(folder, tmp_path, at_any
         for place in (folder, tmp_path)
     )
     assert (old.fun_name, old.in_tree, old.out_tree) == (new.fun_name, new.in_tree, new.out_tree)
-    assert_as_stored(old.call(released.Z, released.X), folder / "export.jax")
+    if jax.__version_info__ >= (0, 10, 2):  # Which wrote it. JAX runs no program of a later one.
+        assert_as_stored(old.call(released.Z, released.X), folder / "export.jax")

@@ -138,7 +138,7 @@ def placed(array: AnyArray, sharding: Sharding) -> jax.Array:
         return array
     if not sharding.is_fully_addressable and getattr(array, "is_fully_addressable", True):
         array = np.asarray(array)  # The one form that every JAX spreads over processes.
-    return jax.device_put(array, sharding)
+    return jax.device_put(with_auto_axes(array), sharding)
 
 
 def to_numpy(array: AnyArray) -> np.ndarray:
