@@ -104,8 +104,8 @@ def degenerate(example, seed):
     sparse *= random.random((*example[:-1], 1) if example[1:] else example) < 0.3
     corner = other.copy()
     corner[1:] = 0
-    # A power of two, so that the multiple is exact.
-    return random.permutation([x, other, 0 * x, 0 * x, sparse, corner, x, -x, 4 * x])
+    x = np.round(256 * x) / 256  # So that its multiple is exact.
+    return random.permutation([x, other, 0 * x, 0 * x, sparse, corner, x, -x, 1.5 * x])
 
 
 CASES = given(

@@ -5,8 +5,11 @@ import subprocess
 import numpy as np
 import pytest
 from support import native
-from support.programs import PROGRAMS
+from support.agreement import assert_close
+from support.compiling import unoptimized
+from support.programs import PROGRAMS, dense
 
+from ntkbatch import stax
 from ntkbatch._backends.native import library
 from ntkbatch._core import compat
 
@@ -51,6 +54,36 @@ def test_forcing_an_instruction_set(instruction_sets, monkeypatch):
     monkeypatch.setenv("NTKBATCH_INSTRUCTION_SET", "mmx")
     with pytest.raises(ValueError, match=r"choose from .*baseline"):
         library.lanes(np.dtype("float32"))
+
+
+@pytest.mark.parametrize("remedy", ["unset", "choose"])
+def test_the_remedies_for_an_unknown_instruction_set(remedy, monkeypatch):
+    x = np.ones((2, 3), "float32")
+    monkeypatch.setenv("NTKBATCH_INSTRUCTION_SET", "mmx")
+    with pytest.raises(ValueError, match="Unset it, or choose from") as error:
+        native.variances((dense(2.0, 0.0),), x)
+    if remedy == "unset":
+        monkeypatch.delenv("NTKBATCH_INSTRUCTION_SET")
+    else:
+        monkeypatch.setenv("NTKBATCH_INSTRUCTION_SET", str(error.value).split()[-1].strip("."))
+    assert_close(native.variances((dense(2.0, 0.0),), x), np.full(2, 4.0))
+
+
+def test_the_remedy_for_sets_that_differ():
+    x, program = np.ones((2, 3), "float32"), (dense(2.0, 0.0),)
+    for other in (x[:, :2], x.astype("float16")):
+        with pytest.raises(ValueError, match="Give both one shape and one dtype"):
+            native.kernels(program, x, other, ntk=False)
+    assert_close(native.kernels(program, x, x, ntk=False)[0], np.full((2, 2), 4.0))
+
+
+def test_the_remedy_for_a_network_that_is_declined():
+    kernel_fn = stax.serial(stax.Conv(1, (1, 1, 1)), stax.GlobalAvgPool()).kernel_fn
+    x = np.ones((2, 2, 2, 2, 1), "float32")
+    with pytest.raises(ValueError, match=r'two spatial axes.*Pass backend="auto"'):
+        kernel_fn(x, None, "nngp", backend="native")
+    with unoptimized():
+        assert_close(kernel_fn(x, None, "nngp", backend="auto"), np.ones((2, 2)))
 
 
 def test_other_precisions_are_refused():
