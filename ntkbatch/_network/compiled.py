@@ -1,5 +1,6 @@
 """One kind of call of a kernel function, compiled once, and the operands that it is given."""
 
+import functools
 import weakref
 from collections.abc import Callable
 
@@ -7,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ntkbatch._core import arguments, wide
+from ntkbatch._core import arguments, compat, wide
 from ntkbatch._core import get as getting
 from ntkbatch._core.kernel import Kernel
 from ntkbatch._core.node import Node
 from ntkbatch._core.types import AnyArray, PyTree, TreeDef
+from ntkbatch._jaxpr import staleness
 from ntkbatch._network import inputs, lowering, rescaling
 from ntkbatch._network.evaluate import evaluate
 from ntkbatch._network.inputs import Examples
@@ -77,10 +79,11 @@ class CompiledCall:
         dtype = self.dtype = outline.dtype
         widens = self.widens = wide.is_needed(dtype)
         self.lowering = how
-        # A user's kernel rule may not be traceable, or not be pure.
-        self._run: Callable[..., Examples] = (
-            kernel_fn if outline.requirements.foreign else jax.jit(kernel_fn, static_argnums=4)
-        )
+        self._run: Callable[..., Examples] = jax.jit(kernel_fn, static_argnames="same")
+        if outline.requirements.foreign:  # A user's rule may not be traceable, or not be pure.
+            self._run = kernel_fn
+        elif outline.requirements.opaque and not compat.is_tracing():
+            self._run = functools.partial(_run_fresh, kernel_fn, {False: {}, True: {}})
         self._packed: weakref.WeakKeyDictionary[KernelRule, dict[bool | None, PackedNetwork]] = (
             weakref.WeakKeyDictionary()
         )
@@ -100,9 +103,9 @@ class CompiledCall:
         sets = jax.tree.map(self._loaded, (x1, None if same else x2), is_leaf=inputs.is_kernel)
         if self.widens:
             data = network, *wide.protected(sets)
-            kernels = wide.call(lambda *data: self._run(*data, keywords, same), *data)
+            kernels = wide.call(lambda *data: self._run(*data, keywords, same=same), *data)
         else:
-            kernels = self._run(network, *sets, keywords, same)
+            kernels = self._run(network, *sets, keywords, same=same)
         return jax.tree.map(
             lambda k: getting.select(k, options.get), kernels, is_leaf=inputs.is_kernel
         )
@@ -138,3 +141,11 @@ class CompiledCall:
         # Narrower floats stay as they are until they have been compared with `mask_constant`.
         narrow = x.dtype.kind == "f" and x.dtype.itemsize < self.dtype.itemsize
         return np.asarray(x, x.dtype.newbyteorder("=") if narrow else self.dtype)
+
+
+def _run_fresh(
+    function: Callable[..., Examples], programs: dict[bool, dict], *args: object, same: bool
+) -> Examples:
+    """Compiles again once a user's activation, or what it reads, has changed."""
+    arrays = jax.tree.map(jnp.asarray, args)
+    return staleness.run_compiled(programs[same], functools.partial(function, same=same), *arrays)

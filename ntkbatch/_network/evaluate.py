@@ -12,12 +12,14 @@ from jax import Array
 from ntkbatch._backends import dispatch
 from ntkbatch._core import sameness
 from ntkbatch._core.kernel import MATRICES, Kernel
+from ntkbatch._jaxpr import staleness
 from ntkbatch._network import input_state, masks
 from ntkbatch._network.inputs import Examples
 from ntkbatch._network.lowering import Fused, Lowering
 from ntkbatch._network.options import KernelOptions
 from ntkbatch._network.rule import Chain
 from ntkbatch._network.state import Context, KernelState, Scaled, States
+from ntkbatch._network.static_function import StaticFunction
 from ntkbatch._program import ops, units
 
 # For a call that is not compiled as a whole.
@@ -126,9 +128,14 @@ def _fused(
     goes_on: bool,
 ) -> KernelState:
     plain: tuple[Callable[..., Any], ...] = dispatch.kernels, dispatch.variances
+    # A program that is kept would miss a change to what a user's activation reads.
+    is_kept = options.requirements.foreign and not any(
+        isinstance(part, StaticFunction)
+        for part in staleness.static_parts(jax.tree.structure(program))
+    )
     kernels, variances = (
         functools.partial(function, program, backend=fused.backend, platform=platform)
-        for function in (_COMPILED_ALONE if options.requirements.foreign else plain)
+        for function in (_COMPILED_ALONE if is_kept else plain)
     )
 
     def within(x: Array) -> Array:

@@ -1,5 +1,7 @@
 """Layers that users write themselves."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -99,6 +101,26 @@ def test_a_rule_may_use_numpy_and_change_between_calls():
     assert_close(net.kernel_fn(x, None, "nngp"), GRAM[:, :, 0, 0], 1e-6)
     factor[0] = 2.0
     assert_close(net.kernel_fn(x, None, "nngp"), 2 * GRAM[:, :, 0, 0], 1e-6)
+
+
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+@pytest.mark.parametrize("before_a_rule", [False, True])
+def test_an_activation_follows_a_change_to_what_it_reads(backend, before_a_rule):
+    gain, traces, x = [1.0], [], np.arange(6.0).reshape(3, 2)
+
+    def nngp_fn(cov, q1, q2):
+        traces.append(None)
+        return gain[0] * cov
+
+    same = (lambda rng, shape: (shape, ()), lambda params, x: x, lambda k, **kwargs: k)
+    layers = [stax.Dense(1), stax.Elementwise(nngp_fn=nngp_fn), *[same] * before_a_rule]
+    kernel_fn = stax.serial(*layers).kernel_fn
+    functions = nb.batch(kernel_fn, 2, 1), kernel_fn
+    for gain[0], function in itertools.product([1.0, 3.0], functions):
+        assert_close(function(x, x, "nngp", backend=backend), gain[0] * x @ x.T / 2)
+    count = len(traces)
+    kernel_fn(x, x, "nngp", backend=backend)
+    assert before_a_rule or len(traces) == count
 
 
 def test_a_layer_built_anew_is_traced_anew():
