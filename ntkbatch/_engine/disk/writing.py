@@ -17,6 +17,7 @@ from ntkbatch._engine.analysis.tiled_call import Bound
 from ntkbatch._engine.disk import chunks, lock
 from ntkbatch._engine.disk.fingerprint import Fingerprint
 from ntkbatch._engine.disk.store import Chunk, Point, Record, Store
+from ntkbatch._engine.jobs import transfer
 from ntkbatch._engine.jobs.job import COLUMNS, ROWS, BlockSpec, Job
 from ntkbatch._engine.planning import planner
 from ntkbatch._engine.running.stream import Canvas, Region
@@ -33,6 +34,8 @@ _MOST_FILES, _LARGEST_GATHERED_CHUNK = 2**15, 2**22
 def write(path: pathlib.Path, axes: dict[str, list[object]], bounds: Sequence[Bound]) -> PyTree:
     """Stores the result of each of `bounds` at its point of a grid, and returns lazy arrays."""
     with compat.outside_transforms():
+        local = transfer.addressable([bound.operands for bound in bounds])
+        bounds = [b._replace(operands=each) for b, each in zip(bounds, local, strict=True)]
         specs, grid = _specs(bounds), tuple(map(len, axes.values()))
         labels = {name: list(map(_label, values)) for name, values in axes.items()}
         store = Store(path, grid, specs, Fingerprint.of(bounds, list(specs), grid), labels)

@@ -153,6 +153,18 @@ def to_numpy(array: AnyArray) -> np.ndarray:
     return np.asarray(array)
 
 
+def addressable(groups: Sequence[Sequence[Operand]]) -> list[list[Operand]]:
+    """`groups`, with each array that lies on several processes gathered by all of them, once."""
+    spanning = {
+        id(operand): operand
+        for group in groups
+        for operand in group
+        if isinstance(operand, jax.Array) and not operand.is_fully_addressable
+    }
+    gathered: dict[int, Operand] = {key: to_numpy(array) for key, array in spanning.items()}
+    return [[gathered.get(id(operand), operand) for operand in group] for group in groups]
+
+
 def to_host(array: AnyArray) -> AnyArray:
     """As in neural-tangents, a JAX array on the CPU. Without a CPU backend, a NumPy array."""
     array = to_numpy(array)

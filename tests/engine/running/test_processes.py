@@ -19,6 +19,7 @@ import os, sys
 import jax, numpy as np, ntkbatch as nb
 from ntkbatch._engine.disk import writing
 from support import compiling
+from support.agreement import assert_close
 from support.kernels import *
 compiling.prepare(device_count=2)
 (quickly := compiling.unoptimized()).__enter__()
@@ -53,6 +54,11 @@ nb.sweep(mlp, {"W_std": [1.0, 2.0]}, x, out=folder + "/sweep.zarr", batch_size=4
 assert len(saved) == 3 + 10, saved
 nb.batch(kernel_fn, mesh=mesh, out=folder + "/single.zarr")(x, None, "ntk")
 assert len(saved) == 14 - rank, saved
+
+explicit = jax.make_mesh((4,), ("tiles",))
+rows = jax.sharding.NamedSharding(explicit, jax.sharding.PartitionSpec("tiles"))
+stored = nb.batch(kernel_fn, out=folder + "/rows.zarr")(jax.device_put(x[:12], rows), None, "ntk")
+assert_close(stored[...], mlp_ntk(x[:12]))
 
 y = examples(14, 2, seed=1)
 streamed = nb.batch(kernel_fn, 3, mesh=mesh, strategy="jit-before-batch", store_on_device=False)
