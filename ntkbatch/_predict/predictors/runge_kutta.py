@@ -102,7 +102,8 @@ class Integrator(NamedTuple):
             slopes.append(self.velocity(reached.total))
         allowed = self.tolerance * (self.unit + jnp.abs(x.total))
         error, taken = lax.stop_gradient((length * _combined(_ERROR, slopes) / allowed, length))
-        error = jnp.sqrt(jnp.mean(error**2))
+        # A derivative errs by several times more than the path, so it gets the stricter norm.
+        error = jnp.sqrt(jnp.mean(error**2)) if self.limit is None else jnp.abs(error).max()
         accepted = (error <= 1) & ~done
         step = taken * jnp.clip(jnp.nan_to_num(0.9 * error**-0.2), 0.2, 5)
         step = jnp.where(done | (last & accepted), jnp.maximum(tried, step), step)
