@@ -51,7 +51,7 @@ _BY_FIRST_MODULE: dict[str, dict[str, object]] = {
     ),
     "_engine.batch": {"BatchedKernel": BatchedKernel},
     "_engine.memory": _of(memory, "MemoryBudgetError"),
-    "_engine.options": _of(options, "Options"),
+    "_engine.options": {"Options": options.BatchOptions},
     "_engine.plan": _of(plan, "Plan"),
     "_layers.activations": _of(stax, "ABRelu Abs Erf LeakyRelu Relu Sigmoid_like"),
     "_layers.affine": _of(stax, "Conv Dense"),

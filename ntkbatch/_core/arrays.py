@@ -1,4 +1,4 @@
-"""The one door for data: whatever users pass as inputs, labels or noise becomes arrays here."""
+"""The one conversion of users' data: inputs, labels and noise all become arrays here."""
 
 import numbers
 from typing import Any
@@ -15,6 +15,10 @@ def is_array(value: object) -> bool:
     return not isinstance(value, type) and (
         hasattr(value, "__array__") or hasattr(value, "__jax_array__")
     )
+
+
+def is_array_or_shape(leaf: object) -> bool:
+    return is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
 
 
 def is_stored(value: object) -> bool:

@@ -52,7 +52,8 @@ class Traits(NamedTuple):
 class KernelFunction(Node, abc.ABC):
     """A kernel function that is symmetric, treats examples independently, and is a pytree.
 
-    It closes over nothing: all its data are leaves. It takes `(x1, x2, get, **options)`.
+    It closes over nothing: all its data are leaves. It takes `(x1, x2, get, **options)`. Users
+    hold these objects, so the members below have an underscore; they are the engine's to call.
     """
 
     @abc.abstractmethod
@@ -87,3 +88,8 @@ class KernelFunction(Node, abc.ABC):
     def _packed(self, *args: object, **kwargs: object) -> "KernelFunction":
         """The same function with few leaves, for calls like this one on sets of any size."""
         return self
+
+
+def takes_one_input(function: object) -> bool:
+    """Whether it is a kernel function of ours for which a list of arrays is one set's rows."""
+    return isinstance(function, KernelFunction) and function._takes_one_input

@@ -1,4 +1,4 @@
-"""A model at given parameters, with those that count set apart from those mixed_params fixed."""
+"""A model at given parameters, with those that count set apart from those held fixed."""
 
 from collections.abc import Sequence
 

@@ -14,7 +14,7 @@ from ntkbatch._core.types import PyTree
 from ntkbatch._empirical import axes, methods, rows, sets
 from ntkbatch._empirical.finite_network import Network
 from ntkbatch._empirical.methods import NtkImplementation
-from ntkbatch._empirical.mixed import Mixed, is_data
+from ntkbatch._empirical.mixed import Mixed
 from ntkbatch._empirical.models import Method, Model
 from ntkbatch._empirical.problem import Problem, Settings
 from ntkbatch._empirical.sets import Sets
@@ -314,7 +314,9 @@ def ntkbatch_empirical(problem: Problem) -> dict[str, object]:
 
 def _static(tree: object) -> Mixed:
     """NumPy's scalars are arrays, which would be traced."""
-    return Mixed(jax.tree.map(lambda x: x.item() if is_data(x) and not x.ndim else x, tree))
+    return Mixed(
+        jax.tree.map(lambda x: x.item() if arrays.is_array_or_shape(x) and not x.ndim else x, tree)
+    )
 
 
 class EmpiricalNngp(_Empirical):

@@ -12,10 +12,6 @@ from ntkbatch._core.types import PyTree, TreeDef
 Value = TypeVar("Value")
 
 
-def is_data(leaf: object) -> bool:
-    return arrays.is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
-
-
 def _loaded(leaf: object) -> object:
     return (
         leaf
@@ -36,9 +32,11 @@ class Mixed(Node):
     def __init__(self, tree: object) -> None:
         leaves, treedef = jax.tree.flatten(tree)
         self._set(
-            arrays=[_loaded(leaf) for leaf in leaves if is_data(leaf)],
+            arrays=[_loaded(leaf) for leaf in leaves if arrays.is_array_or_shape(leaf)],
             treedef=treedef,
-            rest=tuple(None if is_data(leaf) else (type(leaf), leaf) for leaf in leaves),
+            rest=tuple(
+                None if arrays.is_array_or_shape(leaf) else (type(leaf), leaf) for leaf in leaves
+            ),
         )
 
     def tree(self) -> PyTree:

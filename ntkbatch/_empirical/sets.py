@@ -11,7 +11,7 @@ from ntkbatch._core import arrays, compat
 from ntkbatch._core.node import Node
 from ntkbatch._core.types import PyTree
 from ntkbatch._empirical.finite_network import Network
-from ntkbatch._empirical.mixed import Mixed, is_data, spread
+from ntkbatch._empirical.mixed import Mixed, spread
 from ntkbatch._engine.analysis import call
 from ntkbatch._engine.jobs import transfer
 
@@ -65,7 +65,7 @@ class Sets(Node):
             return self.first, self.first
         (x1, _), (x2, keywords) = self.first.tree(), self.second.tree()
         key = keywords.get("rng")
-        if "rng" in self.pairs or not is_data(key):
+        if "rng" in self.pairs or not arrays.is_array_or_shape(key):
             return self.first, self.second
         same = transfer.are_equal(jax.tree.leaves(x1), jax.tree.leaves(x2))
         keywords["rng"] = lax.select(jnp.asarray(same), key, jax.random.fold_in(key, 1))

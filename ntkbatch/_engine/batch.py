@@ -11,7 +11,7 @@ from ntkbatch._core import arrays, compat
 from ntkbatch._core.types import PyTree
 from ntkbatch._engine import matvec
 from ntkbatch._engine.disk import store
-from ntkbatch._engine.options import Options
+from ntkbatch._engine.options import BatchOptions
 from ntkbatch._engine.planning import planner
 from ntkbatch._engine.planning.plan import Plan
 from ntkbatch._engine.running import execution
@@ -64,7 +64,7 @@ def batch(
     if not callable(kernel_fn):
         hint = "Pass the network's `kernel_fn`, the last of its three functions."
         raise TypeError(f"`batch` needs a function, not {type(kernel_fn).__name__}. {hint}")
-    options = Options.checked(
+    options = BatchOptions.checked(
         batch_size,
         device_count,
         store_on_device,
@@ -81,7 +81,7 @@ class BatchedKernel:
     """What `batch` returns. Call it as you would the kernel function."""
 
     def __init__(
-        self, kernel_fn: Callable[..., object], options: Options, out: pathlib.Path | None
+        self, kernel_fn: Callable[..., object], options: BatchOptions, out: pathlib.Path | None
     ) -> None:
         self.__wrapped__ = kernel_fn
         self.__name__ = getattr(kernel_fn, "__name__", "kernel_fn")

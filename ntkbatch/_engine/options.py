@@ -19,7 +19,7 @@ _STRATEGIES = ("auto", WHOLE, JIT_OF_BATCH, *HOST_LOOPS)
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class BatchOptions:
     batch_size: int
     device_count: int
     store_on_device: bool

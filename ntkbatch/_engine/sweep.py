@@ -16,7 +16,7 @@ from jax import lax
 from ntkbatch._core import arrays, compat
 from ntkbatch._core.division import even_piece
 from ntkbatch._core.spelling import check_keywords
-from ntkbatch._core.traits import KernelFunction
+from ntkbatch._core.traits import KernelFunction, takes_one_input
 from ntkbatch._core.types import AnyArray, PyTree, Shape, TreeDef
 from ntkbatch._engine.batch import batch, tiler_of
 from ntkbatch._engine.disk import writing
@@ -83,7 +83,7 @@ def sweep(
     check_keywords("sweep", batch_options, _KEYWORDS)
     added = {name: batch_options.pop(name) for name in _KERNEL_OPTIONS if name in batch_options}
     first = dataclasses.replace(tiler_of(batch(functions[0], **batch_options)), added=added)
-    one_input = isinstance(first.function, KernelFunction) and first.function._takes_one_input
+    one_input = takes_one_input(first.function)
     args = arrays.as_examples(x1, "x1", one_input), arrays.as_examples(x2, "x2", one_input), get
     if first.out is not None:
         if reduce is not None:

@@ -16,7 +16,7 @@ from ntkbatch._engine.analysis import call
 from ntkbatch._engine.analysis.tiled_call import Bound, TiledCall
 from ntkbatch._engine.analysis.verdict import Analysis
 from ntkbatch._engine.disk import writing
-from ntkbatch._engine.options import Options
+from ntkbatch._engine.options import BatchOptions
 from ntkbatch._engine.running import execution, primitive
 from ntkbatch._runtime.devices import device_of
 
@@ -28,7 +28,7 @@ class Tiler:
     """Call it as you would `kernel_fn`."""
 
     kernel_fn: Callable[..., object]
-    options: Options
+    options: BatchOptions
     out: pathlib.Path | None = None
     added: dict[str, object] = dataclasses.field(default_factory=dict)
     """Keywords that every call gets."""

@@ -12,7 +12,8 @@ import jax
 from ntkbatch._core import arrays, compat, symbolic
 from ntkbatch._core.kernel import Kernel
 from ntkbatch._core.spelling import suggestion
-from ntkbatch._export import files, saved_model
+from ntkbatch._export import saved_model
+from ntkbatch._runtime import files
 
 FORMAT = "ntkbatch_format_1"
 """The name of the exported function. It changes if the arguments' or results' layout ever does."""

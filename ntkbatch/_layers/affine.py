@@ -26,7 +26,7 @@ from ntkbatch._core.types import Scalar, Shape
 from ntkbatch._network import windows
 from ntkbatch._network.layer import Params
 from ntkbatch._network.requirements import Requirements
-from ntkbatch._network.rule import level
+from ntkbatch._network.rule import log_variance
 from ntkbatch._network.state import Changes, Draw, KernelState, Scaled
 from ntkbatch._network.unary import Unary
 from ntkbatch._program import ops
@@ -128,7 +128,7 @@ class Affine(Unary):
         )
 
     def _gains(self) -> Iterator[float]:
-        yield from (level(self.b_std), -level(self.b_std), level(self.W_std))
+        yield from (log_variance(self.b_std), -log_variance(self.b_std), log_variance(self.W_std))
 
     def _rescaled(self, item: Scaled, place: str) -> Scaled:
         self._kernel(item.k.dry(), place)  # Says what is wrong with the input, if anything is.

@@ -8,7 +8,7 @@ import numpy as np
 from ntkbatch._backends import dispatch
 from ntkbatch._backends.protocol import Workload
 from ntkbatch._core.traits import Traits
-from ntkbatch._network.options import BACKENDS, KernelOptions
+from ntkbatch._network.options import BACKEND_NAMES, KernelOptions
 from ntkbatch._network.rule import Chain, KernelRule
 from ntkbatch._network.state import KernelState, States
 from ntkbatch._program import ops, units
@@ -69,7 +69,7 @@ def choose(layer: KernelRule, sources: States, options: KernelOptions, platform:
     # Nearly all the work lies before the spatial axes go, so a faster backend for that part wins.
     counts = [max(readouts), *[min(readouts)] * (asked == "auto" and bool(source.spatial))]
     choices = {n: dispatch.choose(readouts[n][1], workload, asked) for n in dict.fromkeys(counts)}
-    count = min(choices, key=lambda n: BACKENDS.index(choices[n].backend.name))
+    count = min(choices, key=lambda n: BACKEND_NAMES.index(choices[n].backend.name))
     (backend, reason), (output, program), suffix = choices[count], readouts[count], ""
     if count < len(chain):
         step, place = chain[count]

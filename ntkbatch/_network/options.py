@@ -17,7 +17,7 @@ from ntkbatch._network.requirements import Requirements
 from ntkbatch._network.rule import KernelRule, requirements_of
 from ntkbatch._network.state import Keywords
 
-BACKENDS = ("auto", *dispatch.BACKENDS, "reference")
+BACKEND_NAMES = ("auto", *dispatch.BACKENDS, "reference")
 _NAMES = (
     *("x2", "get", "pattern", "mask_constant", "diagonal_batch", "diagonal_spatial"),
     *("backend", "compute_dtype", "batch_axis", "channel_axis", "rng"),
@@ -48,8 +48,10 @@ class KernelOptions(NamedTuple):
         if (axis := given.pop("channel_axis", None)) is not None:
             axis = arguments.integer("channel_axis", axis)
             requirements = requirements._replace(channel_axis=axis)
-        if (backend := given.pop("backend", "auto")) not in BACKENDS:
-            raise ValueError(f"{backend!r} is not a backend. {suggestion(str(backend), BACKENDS)}")
+        if (backend := given.pop("backend", "auto")) not in BACKEND_NAMES:
+            raise ValueError(
+                f"{backend!r} is not a backend. {suggestion(str(backend), BACKEND_NAMES)}"
+            )
         flags = [given.pop(name, None) for name in ("diagonal_batch", "diagonal_spatial")]
         batch, spatial = (flag if flag is None else bool(flag) for flag in flags)
         dtype = _checked_dtype(given.pop("compute_dtype", None))

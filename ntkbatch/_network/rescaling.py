@@ -9,7 +9,7 @@ import numpy as np
 
 from ntkbatch._core.types import Device
 from ntkbatch._network.inputs import is_kernel
-from ntkbatch._network.rule import KernelRule, level
+from ntkbatch._network.rule import KernelRule, log_variance
 
 # As a share of the type's largest exponent: how far weights, and apart from them inputs, may take
 # a variance from 1 before a call pays for units.
@@ -69,5 +69,5 @@ def outgrows_float32(layer: KernelRule, inputs_reach: float | None) -> bool:
     """
     if layer not in _reaches:
         known = {h for h in jax.tree.leaves(layer) if isinstance(h, float)}
-        _reaches[layer] = max((abs(level(h)) for h in known), default=0.0)
+        _reaches[layer] = max((abs(log_variance(h)) for h in known), default=0.0)
     return max(inputs_reach or 0, _reaches[layer]) > _EXTREME

@@ -94,6 +94,6 @@ def requirements_of(layer: KernelRule) -> Requirements:
     return _requirements[layer]
 
 
-def level(root: object) -> float:
+def log_variance(root: object) -> float:
     """log2 of the square of a known hyperparameter, or 0 if it is 0 or absent."""
     return 2 * math.log2(abs(root)) if isinstance(root, float) and root else 0.0

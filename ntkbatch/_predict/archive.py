@@ -12,7 +12,6 @@ import numpy as np
 
 from ntkbatch._engine.batch import tiler_of
 from ntkbatch._engine.tiler import Tiler
-from ntkbatch._export import files
 from ntkbatch._predict import encoding, precision, reports
 from ntkbatch._predict.linalg.iteration import Stop
 from ntkbatch._predict.precision import Double
@@ -21,6 +20,7 @@ from ntkbatch._predict.ridge import Ridge
 from ntkbatch._predict.solvers.protocol import Solver
 from ntkbatch._predict.solvers.table import SOLVERS
 from ntkbatch._predict.source import Source
+from ntkbatch._runtime import files
 
 FORMAT = 1
 _RECORD = "ntkbatch_posterior"

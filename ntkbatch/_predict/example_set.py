@@ -68,7 +68,7 @@ class ExampleSet(NamedTuple):
         return jax.tree.map(lambda *x: jnp.asarray(np.concatenate(x)[:count]), *parts)
 
 
-def are_rows(x: object, count: int) -> bool:
+def has_row_per_label(x: object, count: int) -> bool:
     """Whether `x` is a list with an entry for each of `count` labels, and not several inputs."""
     if not isinstance(x, list | tuple) or len(x) != count or not all(map(arrays.is_array, x)):
         return False

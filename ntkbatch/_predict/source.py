@@ -13,11 +13,11 @@ from jax import Array
 
 from ntkbatch._core import arrays, compat
 from ntkbatch._core.node import Node
-from ntkbatch._core.traits import KernelFunction
+from ntkbatch._core.traits import KernelFunction, takes_one_input
 from ntkbatch._core.types import AnyArray, Shape, TreeDef
 from ntkbatch._engine import matvec
 from ntkbatch._engine.batch import BatchedKernel
-from ntkbatch._engine.options import Options
+from ntkbatch._engine.options import BatchOptions
 from ntkbatch._engine.tiler import Tiler
 from ntkbatch._network.kernel_fn import KernelFn
 from ntkbatch._network.rule import KernelRule, requirements_of
@@ -54,7 +54,7 @@ class Source(Node):
     user_tiler: Tiler | None
     """What runs any other function, and keeps its programs."""
     static: _Static
-    options: Options
+    options: BatchOptions
     out: pathlib.Path | None
     wide: bool
     """Whether kernels are computed in float64, and come as `Double`s, while JAX's flag is off."""
@@ -87,8 +87,8 @@ class Source(Node):
 
         It keeps copies of the arrays that the user may go on to change.
         """
-        one_input = isinstance(tiler.function, KernelFunction) and tiler.function._takes_one_input
-        x = arrays.as_examples(x, name, one_input or example_set.are_rows(x, labels))
+        one_input = takes_one_input(tiler.function) or example_set.has_row_per_label(x, labels)
+        x = arrays.as_examples(x, name, one_input)
         if not all(leaf.ndim for leaf in jax.tree.leaves(x) or [np.zeros(())]):
             raise ValueError(f"`{name}` must be an array with an axis of examples.")
         if not isinstance(tiler.function, KernelFunction):

@@ -109,7 +109,10 @@ class Erf(Op):
 
 
 class Formula(Protocol):
-    """An activation f that brings its own kernel. A pytree whose leaves are its parameters."""
+    """An activation f that brings its own kernel. A pytree whose leaves are its parameters.
+
+    The public layers implement it, so its members have an underscore.
+    """
 
     @property
     def _power(self) -> int | None:

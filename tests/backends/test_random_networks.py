@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.agreement import TOLERANCE, assert_close
+from support.agreement import TOLERANCE, assert_close, serving
 from support.compiling import optimized, unoptimized
 
 from ntkbatch import stax
@@ -124,8 +124,11 @@ def check(drawn, dtype, symmetric, seed, compiling):
     x1, x2 = x[rows], None if symmetric else x[columns]
     cpu = jax.devices("cpu")[0]
     with jax.default_device(cpu):
-        native = network.kernel_fn._traits(x1, x2, get).backend == "native"
-    for backend, device in [("xla", None)] + [("auto", cpu)] * native:
+        on_cpu = serving(network.kernel_fn, x1, x2, get)
+    devices = dict.fromkeys(on_cpu, cpu) | dict.fromkeys(serving(network.kernel_fn, x1, x2, get))
+    del devices["reference"]
+    assert "xla" in devices
+    for backend, device in devices.items():
         with compat.enable_x64(dtype == "float64"), jax.default_device(device), compiling():
             kernels = network.kernel_fn(x1, x2, get, backend=backend)
         for actual, exact in zip(kernels, whole, strict=True):

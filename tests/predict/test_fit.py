@@ -17,7 +17,7 @@ from ntkbatch._predict.linalg import factor, nystrom
 from ntkbatch._predict.ridge import Ridge
 from ntkbatch._predict.solvers import conjugate_gradients, table
 from ntkbatch._predict.solvers.budget import Budget
-from ntkbatch._predict.solvers.protocol import Cost, Solver
+from ntkbatch._predict.solvers.protocol import MemoryNeed, Solver
 from ntkbatch._runtime import memory
 
 X, Y, Z = examples(12, 5), examples(12, 2, seed=1), examples(6, 5, seed=2)
@@ -233,7 +233,7 @@ def test_a_new_solver_is_a_class_and_a_line_in_the_table(monkeypatch, tmp_path):
 
         @classmethod
         def cost(cls, budget):
-            return Cost(0, "An inverse needs nothing", "")
+            return MemoryNeed(0, "An inverse needs nothing", "")
 
         @classmethod
         def fit(cls, regression, y, budget, repair):

@@ -33,6 +33,7 @@ LINEAR, RECTIFIER = Activation(0, 0, 0), Activation(1, 2, 1)
 class Library(NamedTuple):
     """The loaded library, whose handler XLA has accepted."""
 
+    path: str
     functions: ctypes.CDLL
     instruction_sets: tuple[str, ...]
     """Those that this processor runs, fastest first."""
@@ -85,7 +86,7 @@ def load() -> Library | str:
     names: list[str] = []
     while name := functions.ntkbatch_instruction_set(len(names)):
         names.append(name.decode())
-    return Library(functions, tuple(names), _activations(functions))
+    return Library(os.fspath(path), functions, tuple(names), _activations(functions))
 
 
 def _activations(functions: ctypes.CDLL) -> dict[str, Activation]:
@@ -113,7 +114,7 @@ def state() -> str:
     library = load()
     if isinstance(library, str):
         return library
-    return f"{library.functions._name} ({', '.join(library.instruction_sets)})"
+    return f"{library.path} ({', '.join(library.instruction_sets)})"
 
 
 def require() -> Library:

@@ -216,7 +216,7 @@ def split(
     operands, roles = leaves[:hyperparameters], all_roles[:hyperparameters]
     statics: list[_Static | None] = [None] * hyperparameters
     for leaf, role in zip(leaves[hyperparameters:], all_roles[hyperparameters:], strict=True):
-        statics.append(None if _is_data(leaf) else _Static.of(leaf))
+        statics.append(None if arrays.is_array_or_shape(leaf) else _Static.of(leaf))
         if statics[-1] is None:
             operands.append(as_operand(leaf))
             roles.append(role)
@@ -253,10 +253,6 @@ def as_operand(leaf: object) -> AnyArray:
     return arrays.as_data(array, "argument") if array.dtype == object else array
 
 
-def _is_data(leaf: object) -> bool:
-    return arrays.is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
-
-
 def _take_data(
     args: Sequence[object], kwargs: dict[str, object], data_names: Callable[[], tuple[str, str]]
 ) -> tuple[tuple[object, object], tuple[str | None, str | None]]:
@@ -281,7 +277,7 @@ def is_pair(name: str, value: Any, x1: object, x2: object, alone: bool) -> bool:
         leaves = jax.tree.leaves(part)
         return (
             bool(leaves)
-            and all(_is_data(leaf) and np.ndim(leaf) for leaf in leaves)
+            and all(arrays.is_array_or_shape(leaf) and np.ndim(leaf) for leaf in leaves)
             and {np.shape(leaf)[:1] for leaf in leaves} == {x.shape[:1] for x in jax.tree.leaves(x)}
         )
 

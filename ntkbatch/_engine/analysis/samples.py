@@ -27,7 +27,7 @@ _SCALES = 1.0, 4.0, 1.5, 2.0, 3.0
 
 
 @dataclasses.dataclass(frozen=True)
-class Pool:
+class ExamplePool:
     """Operands for the function, of which those that follow examples are on the host or on disk."""
 
     shapes: CallShapes
@@ -143,7 +143,7 @@ class Evaluator:
             if self._captured:
                 self._programs, self._captured = {}, []
 
-    def __call__(self, pool: Pool, one_set: bool) -> list[np.ndarray]:
+    def __call__(self, pool: ExamplePool, one_set: bool) -> list[np.ndarray]:
         key = pool.counts, one_set
         if self._shapes.untraceable:
             pairs = zip(pool.operands, pool.in_jax, strict=True)
@@ -154,7 +154,7 @@ class Evaluator:
         with compat.outside_transforms():
             return list(map(np.asarray, self._programs[key](pool.operands)))
 
-    def scratch_bytes(self, pool: Pool, one_set: bool) -> float:
+    def scratch_bytes(self, pool: ExamplePool, one_set: bool) -> float:
         blocks = sum(
             spec.block_bytes(pool.counts)
             for spec in self._shapes.inputs

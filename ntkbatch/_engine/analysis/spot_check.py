@@ -16,10 +16,10 @@ import numpy as np
 from ntkbatch._engine.analysis.call import Call
 from ntkbatch._engine.analysis.call_shapes import CallShapes
 from ntkbatch._engine.analysis.layout import NotTileable
-from ntkbatch._engine.analysis.samples import Evaluator, Pool
+from ntkbatch._engine.analysis.samples import Evaluator, ExamplePool
 from ntkbatch._engine.analysis.separability import Reading
 from ntkbatch._engine.jobs.job import COLUMNS, ROWS, Tile
-from ntkbatch._engine.options import Options
+from ntkbatch._engine.options import BatchOptions
 
 _COUPLED = (
     "its examples are coupled: an entry of the result changes with the other examples in the "
@@ -43,7 +43,7 @@ Entry = tuple[int, int]
 class SpotCheck:
     """It keeps its programs from call to call, but never its verdict."""
 
-    def __init__(self, shapes: CallShapes, reading: Reading, options: Options) -> None:
+    def __init__(self, shapes: CallShapes, reading: Reading, options: BatchOptions) -> None:
         self._shapes, self._reading = shapes, reading
         self._outputs = list(shapes.layout.ports.values())
         self._room = min((options.memory_limit or math.inf) / 4, _MOST_BYTES)
@@ -54,7 +54,7 @@ class SpotCheck:
 
     def compares_sets(self, call: Call) -> bool:
         """Whether the function asks if x1 is x2. Raises `NotTileable` if it couples examples."""
-        pool = Pool.of(self._shapes, call.operands)
+        pool = ExamplePool.of(self._shapes, call.operands)
         if pool.is_invented and self._reading.centres:
             raise NotTileable(_CENTRED)
         with np.errstate(all="ignore"), self._evaluator.session():
@@ -69,7 +69,7 @@ class SpotCheck:
                 )
                 return False
 
-    def _check(self, pool: Pool) -> bool:
+    def _check(self, pool: ExamplePool) -> bool:
         shapes = self._shapes
         plain = shapes.zipped and shapes.has_one_set
         for dim in (ROWS,) if shapes.zipped else (ROWS, COLUMNS):
@@ -92,13 +92,15 @@ class SpotCheck:
             self._require(own, True, near, on_diagonal=True)
         return compares
 
-    def _strips(self, pool: Pool, dim: int, one_set: bool) -> Iterator[tuple[Pool, list[Entry]]]:
+    def _strips(
+        self, pool: ExamplePool, dim: int, one_set: bool
+    ) -> Iterator[tuple[ExamplePool, list[Entry]]]:
         """Strips that cover one set, each with the entries that a coupling would move most."""
         count, others = pool.counts[dim], pool.counts[1 - dim]
         if count < 2:
             return
 
-        def strip(start: int, length: int) -> Pool:
+        def strip(start: int, length: int) -> ExamplePool:
             width = min(others, 2 if length > 2 else 1)  # A square could pass for one set.
             first = min(start * others // count, others - width)
             spans = range(start, start + length), range(first, first + width)
@@ -114,7 +116,7 @@ class SpotCheck:
             partners = range(1 if start or self._shapes.zipped else part.counts[1 - dim])
             yield part, [(i, j) if dim == ROWS else (j, i) for i in picks for j in partners]
 
-    def _length(self, strip: Callable[[int], Pool], count: int, one_set: bool) -> int:
+    def _length(self, strip: Callable[[int], ExamplePool], count: int, one_set: bool) -> int:
         """The longest strip that fits, even if the function's memory grows with its square."""
         most, length, trial = int(min(count, self._longest)), 2, min(count, 4)
         while length < most:
@@ -131,14 +133,14 @@ class SpotCheck:
         return length
 
     def _require(
-        self, pool: Pool, one_set: bool, entries: list[Entry], on_diagonal: bool = False
+        self, pool: ExamplePool, one_set: bool, entries: list[Entry], on_diagonal: bool = False
     ) -> None:
         if not self._agree(pool, one_set, entries, on_diagonal=on_diagonal):
             raise NotTileable(_COUPLED)
 
     def _agree(
         self,
-        pool: Pool,
+        pool: ExamplePool,
         one_set: bool,
         entries: list[Entry],
         picks: tuple[list[int], list[int]] | None = None,
@@ -147,7 +149,7 @@ class SpotCheck:
         """Whether entries of `pool`, or of its `picks`, are what they are when computed singly."""
         evaluate = self._evaluator
 
-        def single(pool: Pool, i: int, j: int) -> list[np.ndarray]:
+        def single(pool: ExamplePool, i: int, j: int) -> list[np.ndarray]:
             pair = pool.take([i], [j])
             if self._shapes.zipped or picks or (on_diagonal and i == j):
                 return evaluate(pair, one_set)
@@ -157,10 +159,10 @@ class SpotCheck:
             spans = slice(i, i + 1), slice(j, j + 1)
             return [x[spec.window(spans)] for spec, x in zip(self._outputs, results, strict=True)]
 
-        def together(pool: Pool) -> list[np.ndarray]:
+        def together(pool: ExamplePool) -> list[np.ndarray]:
             return evaluate(pool.take(*picks) if picks else pool, one_set)
 
-        def compared(pool: Pool, results: Sequence[np.ndarray]) -> np.ndarray:
+        def compared(pool: ExamplePool, results: Sequence[np.ndarray]) -> np.ndarray:
             """The entries as computed together, and as computed singly."""
             rows = (
                 [x for i, j in entries for x in at(results, i, j)],

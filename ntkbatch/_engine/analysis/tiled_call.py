@@ -19,7 +19,7 @@ from ntkbatch._engine.jobs import meshless, transfer
 from ntkbatch._engine.jobs.hoisting import Traced
 from ntkbatch._engine.jobs.job import COLUMNS, ORIGIN, ROWS, BlockSpec, Job, Tile, tile_of
 from ntkbatch._engine.loops import symbolic_sizes
-from ntkbatch._engine.options import Options
+from ntkbatch._engine.options import BatchOptions
 from ntkbatch._engine.planning import planner
 from ntkbatch._runtime.devices import default_device, device_of
 
@@ -68,7 +68,7 @@ class Bound(NamedTuple):
 def build(
     call: Call,
     shapes: CallShapes,
-    options: Options,
+    options: BatchOptions,
     traced: bool,
     compares: bool,
     one_set_differs: bool,
@@ -91,7 +91,7 @@ def build(
 
 def _job(
     shapes: CallShapes,
-    options: Options,
+    options: BatchOptions,
     home: Device,
     pinned: bool,
     compares: bool,

@@ -15,7 +15,7 @@ from ntkbatch._engine.analysis.layout import NotTileable
 from ntkbatch._engine.analysis.separability import Reading
 from ntkbatch._engine.analysis.spot_check import SpotCheck
 from ntkbatch._engine.analysis.tiled_call import TiledCall, computing_on
-from ntkbatch._engine.options import BATCH_ONLY, Options
+from ntkbatch._engine.options import BATCH_ONLY, BatchOptions
 from ntkbatch._jaxpr import comparison, staleness
 from ntkbatch._runtime.devices import device_of
 
@@ -23,7 +23,7 @@ from ntkbatch._runtime.devices import device_of
 class Analysis:
     """What is known of all calls with one structure. It holds none of their arrays."""
 
-    def __init__(self, call: Call, options: Options, traced: bool) -> None:
+    def __init__(self, call: Call, options: BatchOptions, traced: bool) -> None:
         self._options, self._traced = options, traced
         self._home = device_of(*call.operands)
         self._tiled: dict[tuple[str | None, bool], TiledCall] = {}
@@ -90,7 +90,7 @@ class Analysis:
         return [self.shapes.sample(*mode, call.operands) for mode in self.shapes.plainest_calls()]
 
 
-def _read(call: Call, options: Options, traced: bool) -> tuple[CallShapes, Reading]:
+def _read(call: Call, options: BatchOptions, traced: bool) -> tuple[CallShapes, Reading]:
     may_skip_jax = options.strategy in ("auto", BATCH_ONLY)
     shapes = call_shapes.infer(call, traced, may_skip_jax, options.memory_limit)
     settled = Reading(proven=True, one_set_differs=False)

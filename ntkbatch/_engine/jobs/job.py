@@ -16,7 +16,7 @@ from jax.sharding import Sharding
 from ntkbatch._core import compat
 from ntkbatch._core.traits import Traits
 from ntkbatch._core.types import AnyArray, Device, Shape
-from ntkbatch._engine.options import Options
+from ntkbatch._engine.options import BatchOptions
 
 ROWS, COLUMNS = 0, 1
 Tile = tuple[int, ...]
@@ -112,7 +112,7 @@ class Job:
     sizes: Tile
     inputs: tuple[BlockSpec, ...]
     outputs: tuple[BlockSpec, ...]
-    options: Options
+    options: BatchOptions
     traits: Traits
     home: Device
     """The device that the data are on, or the default one."""

@@ -16,7 +16,7 @@ from ntkbatch._core.division import ceil_div
 from ntkbatch._core.types import Device
 from ntkbatch._engine.jobs.job import COLUMNS, ROWS, BlockSpec, Job, Tile
 from ntkbatch._engine.loops.loop import Index, Loop
-from ntkbatch._engine.options import Options
+from ntkbatch._engine.options import BatchOptions
 from ntkbatch._runtime.progress import Report
 
 
@@ -24,7 +24,7 @@ def mesh_of(devices: Sequence[Device]) -> Mesh:
     return Mesh(np.array(devices), ("devices",))
 
 
-def requested_mesh(options: Options, home: Device) -> Mesh | None:
+def requested_mesh(options: BatchOptions, home: Device) -> Mesh | None:
     """The mesh that the options name, if they name one. `home` is the device of the data."""
     if options.mesh is not None:
         # With automatic axes, whatever the user's are: any size may then be padded and cropped.

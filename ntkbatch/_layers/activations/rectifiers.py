@@ -14,7 +14,7 @@ from jax import Array
 from ntkbatch._core import arguments
 from ntkbatch._core.types import Scalar
 from ntkbatch._layers.activations.activation import Activation
-from ntkbatch._network.rule import level
+from ntkbatch._network.rule import log_variance
 from ntkbatch._network.state import KernelState, Scaled
 from ntkbatch._program import angles, ops
 
@@ -48,7 +48,7 @@ class Rectifier(Activation):
         return ops.ABRelu(*self._slopes())
 
     def _gains(self) -> Iterator[float]:
-        yield level(math.hypot(*self._slopes())) - 1
+        yield log_variance(math.hypot(*self._slopes())) - 1
 
     def _rescaled(self, item: Scaled, place: str) -> Scaled:
         return item.holding(self._kernel(item.k, place), item.through(self._lower(item.k))[1])

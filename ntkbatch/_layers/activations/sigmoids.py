@@ -12,7 +12,7 @@ from jax import Array, lax
 from ntkbatch._core import arguments
 from ntkbatch._core.types import Scalar
 from ntkbatch._layers.activations.activation import Pointwise
-from ntkbatch._network.rule import level
+from ntkbatch._network.rule import log_variance
 from ntkbatch._network.state import KernelState, Scaled
 from ntkbatch._program import ops
 from ntkbatch._program.pair import Pair
@@ -83,7 +83,12 @@ class Erf(Pointwise):
         return ops.Erf(self.a, self.b, self.c)
 
     def _gains(self) -> Iterator[float]:
-        yield from (level(self.b), level(self.a), level(self.c), -level(self.c))
+        yield from (
+            log_variance(self.b),
+            log_variance(self.a),
+            log_variance(self.c),
+            -log_variance(self.c),
+        )
 
     def _rescaled(self, item: Scaled, place: str) -> Scaled:
         op, value = item.through(self._lower(item.k))

@@ -34,19 +34,19 @@ StepLimit: TypeAlias = Callable[[Array, Array], tuple[Array, Array]]
 """From the state and the last guess of its fastest mode, the longest step and a better guess."""
 
 
-class Sum(NamedTuple):
+class KahanSum(NamedTuple):
     """A sum with what rounding lost of it (Kahan 1965), so that a slow mode never stalls."""
 
     total: Array
     lost: Array
 
-    def plus(self, term: Array) -> "Sum":
+    def plus(self, term: Array) -> "KahanSum":
         total = self.total + (term + self.lost)
-        return Sum(total, (term + self.lost) - (total - self.total))
+        return KahanSum(total, (term + self.lost) - (total - self.total))
 
 
 class Point(NamedTuple):
-    x: Sum
+    x: KahanSum
     velocity: Array
     step: Array
     """The length to try next."""
@@ -56,7 +56,7 @@ class Point(NamedTuple):
 
 class _Leg(NamedTuple):
     point: Point
-    elapsed: Sum
+    elapsed: KahanSum
     done: Array
 
 
@@ -72,7 +72,7 @@ class Integrator(NamedTuple):
     def start(self, x: Array, mode: Array) -> Point:
         velocity = self.velocity(x)
         step = lax.stop_gradient(0.01 * self.unit / jnp.abs(velocity).max())
-        return Point(Sum(x, jnp.zeros_like(x)), velocity, step, mode)
+        return Point(KahanSum(x, jnp.zeros_like(x)), velocity, step, mode)
 
     def advanced(self, point: Point, duration: Array, skip: Array) -> Point:
         """It is NaN if the steps run out, or if none is short enough."""
@@ -81,7 +81,7 @@ class Integrator(NamedTuple):
             return self._stepped(leg, duration)
 
         zero = jnp.zeros_like(point.step)
-        leg = compat.vary_together(_Leg(point, Sum(zero, zero), skip), duration)
+        leg = compat.vary_together(_Leg(point, KahanSum(zero, zero), skip), duration)
         if self.limit is None:
             return lax.while_loop(lambda leg: ~leg.done, step, leg).point
         point, _, done = _checkpointed(step, leg, _LEVELS)

@@ -13,7 +13,7 @@ from ntkbatch._predict.linalg import factor
 from ntkbatch._predict.precision import Double, Precise
 from ntkbatch._predict.regression import PointBlock, Regression
 from ntkbatch._predict.solvers.budget import Budget
-from ntkbatch._predict.solvers.protocol import Cost, Solver
+from ntkbatch._predict.solvers.protocol import MemoryNeed, Solver
 from ntkbatch._predict.source import require_matrix
 from ntkbatch._predict.variances import Variances, rounding
 from ntkbatch._runtime.memory import format_bytes
@@ -30,10 +30,12 @@ class Cholesky(Solver):
     log_likelihood: Array
 
     @classmethod
-    def cost(cls, budget: Budget) -> Cost:
+    def cost(cls, budget: Budget) -> MemoryNeed:
         needed = _peak_bytes(budget, budget.itemsize, lean=True)
         text = f"{format_bytes(needed)} and some slack for {budget.examples:,} examples"
-        return Cost(int(needed / _USABLE_SHARE) + 1, f"Cholesky needs {text}", 'use solver="auto"')
+        return MemoryNeed(
+            int(needed / _USABLE_SHARE) + 1, f"Cholesky needs {text}", 'use solver="auto"'
+        )
 
     @classmethod
     def fit(cls, regression: Regression, y: Precise, budget: Budget, repair: bool) -> Self | None:

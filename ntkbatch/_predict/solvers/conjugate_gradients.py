@@ -20,7 +20,7 @@ from ntkbatch._predict.precision import Double, Precise
 from ntkbatch._predict.regression import PointBlock, Regression
 from ntkbatch._predict.ridge import Ridge
 from ntkbatch._predict.solvers.budget import Budget
-from ntkbatch._predict.solvers.protocol import Cost, Solver
+from ntkbatch._predict.solvers.protocol import MemoryNeed, Solver
 from ntkbatch._predict.source import require_matrix
 from ntkbatch._predict.variances import Variances
 from ntkbatch._runtime import processes
@@ -44,11 +44,11 @@ class ConjugateGradients(Solver):
     _children = ("weights", "jitter", "residual", "passes")
 
     @classmethod
-    def cost(cls, budget: Budget) -> Cost:
+    def cost(cls, budget: Budget) -> MemoryNeed:
         rest = _bytes_beside_tiles(budget, rank=1)
         tiles = min(int(rest * _TILE_SHARE / (1 - _TILE_SHARE)) + 1, _USUAL_TILE_BYTES)
         least = rest + max(tiles, budget.least_tile)
-        return Cost(
+        return MemoryNeed(
             least,
             f"Conjugate gradients need {format_bytes(least)} for {budget.examples:,} examples and "
             f"{budget.columns:,} outputs",

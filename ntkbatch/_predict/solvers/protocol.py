@@ -15,7 +15,7 @@ from ntkbatch._predict.variances import Variances
 from ntkbatch._runtime.memory import MemoryBudgetError, format_bytes
 
 
-class Cost(NamedTuple):
+class MemoryNeed(NamedTuple):
     least_limit: int
     """The least `memory_limit` under which a solver runs."""
     summary: str
@@ -58,7 +58,7 @@ class Solver(Node, abc.ABC):
 
     @classmethod
     @abc.abstractmethod
-    def cost(cls, budget: Budget) -> Cost:
+    def cost(cls, budget: Budget) -> MemoryNeed:
         """The memory that it needs, from sizes alone."""
 
     @classmethod

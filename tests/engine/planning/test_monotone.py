@@ -15,7 +15,7 @@ from support.kernels import examples, logged_plans, mlp, rbf
 import ntkbatch as nb
 from ntkbatch._core.traits import Traits
 from ntkbatch._engine.jobs.job import BlockSpec, Job
-from ntkbatch._engine.options import HOST_LOOPS, Options
+from ntkbatch._engine.options import HOST_LOOPS, BatchOptions
 from ntkbatch._engine.planning import scheduler, timing
 from ntkbatch._engine.planning.estimate import Cost
 from ntkbatch._engine.planning.resources import Resources
@@ -69,7 +69,7 @@ def test_more_memory_is_never_much_slower(
         BlockSpec((sizes[1], features), FLOAT, (None, 0)),
     )
     output = BlockSpec(sizes, FLOAT, (0, 1), (True, True))
-    options = Options.checked(batch_size, 1, on_device, None, "auto", None, False, False)
+    options = BatchOptions.checked(batch_size, 1, on_device, None, "auto", None, False, False)
     traits = Traits("xla", "")
     if blocked:
         traits = traits._replace(blocked=True, lanes=16, pair_seconds=1e-10 * sum(costs[:2]))
