@@ -5,7 +5,7 @@ import functools
 import inspect
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -14,12 +14,13 @@ import numpy as np
 from jax import lax
 
 from ntkbatch._core import arrays, compat
-from ntkbatch._core.division import even_piece
 from ntkbatch._core.spelling import check_keywords
-from ntkbatch._core.traits import KernelFunction, takes_one_input
+from ntkbatch._core.traits import takes_one_input
 from ntkbatch._core.types import AnyArray, PyTree, Shape, TreeDef
+from ntkbatch._engine import family
 from ntkbatch._engine.batch import batch, tiler_of
 from ntkbatch._engine.disk import writing
+from ntkbatch._engine.family import KernelFn
 from ntkbatch._engine.jobs import derived, transfer
 from ntkbatch._engine.loops import mesh
 from ntkbatch._engine.planning import planner
@@ -32,7 +33,6 @@ from ntkbatch._runtime.progress import Progress
 _KEPT_SHARE, _MOST_KEPT_BYTES = 0.25, 2**28
 _KERNEL_OPTIONS = ("backend", "compute_dtype")
 _KEYWORDS = (*list(inspect.signature(batch).parameters)[1:], "reduce", "get", *_KERNEL_OPTIONS)
-KernelFn: TypeAlias = Callable[..., object]
 Placer: TypeAlias = Callable[[AnyArray], AnyArray]
 Arguments: TypeAlias = tuple[object, ...]
 """What every point's kernel function is called with: x1, x2 and `get`."""
@@ -90,11 +90,11 @@ def sweep(
             raise ValueError("`out=` keeps every kernel and `reduce` none. Give one of the two.")
         bounds = [first.with_function(function).bind(args, {}) for function in functions]
         return writing.write(first.out, axes, bounds)
-    groups = _groups(functions)
-    if reduce is None and len(groups) == 1 and _can_map(first, args):
-        return _unflattened(_mapped(first, _stacked(functions), args), shape)
+    is_one_part = reduce is None and len(family.parts(functions, len(functions))) == 1
+    if is_one_part and family.can_map(functions[0], args):
+        return _unflattened(family.kernels(first, functions, args, {}), shape)
     places = [] if reduce or compat.is_tracing() else _places(first, args, len(functions))
-    return _unflattened(_in_parts(first, functions, groups, args, reduce).result(places), shape)
+    return _unflattened(_in_parts(first, functions, args, reduce).result(places), shape)
 
 
 def _axes(grid: Mapping[str, Iterable[object]]) -> dict[str, list[object]]:
@@ -127,50 +127,6 @@ def _kernel_fn(network: Any) -> KernelFn:
     return kernel_fn
 
 
-def _groups(functions: Sequence[KernelFn]) -> list[list[int]]:
-    """The points, gathered by the structure of their networks."""
-    groups: dict[Hashable, list[int]] = {}
-    for index, function in enumerate(functions):
-        key = jax.tree.structure(function) if isinstance(function, KernelFunction) else index
-        groups.setdefault(key, []).append(index)
-    return list(groups.values())
-
-
-def _can_map(batched: Tiler, args: Arguments) -> bool:
-    """`vmap` would load an input that is on disk, and cannot see into a foreign network."""
-    stored = any(map(arrays.is_stored, jax.tree.leaves(args)))
-    return isinstance(batched.kernel_fn, KernelFunction) and not stored
-
-
-@dataclasses.dataclass(frozen=True)
-class _Stack:
-    """Networks of one structure: the hyperparameters that vary, and how to put them back."""
-
-    columns: list[AnyArray]
-    rebuild: Callable[[Sequence[jax.Array]], KernelFn]
-
-
-def _stacked(functions: Sequence[KernelFn]) -> _Stack:
-    """What is the same at every point is not mapped, so the work that it alone sets is shared."""
-    treedef: TreeDef = jax.tree.structure(functions[0])
-    by_leaf = list(zip(*map(jax.tree.leaves, functions), strict=True))
-    keys = [tuple(v if type(v) is float else (id(v),) for v in values) for values in by_leaf]
-    varying = {key: v for key, v in zip(keys, by_leaf, strict=True) if len(set(key)) > 1}
-
-    def rebuild(values: Sequence[jax.Array]) -> KernelFn:
-        by_key = dict(zip(varying, values[1:], strict=True))
-        leaves = (by_key.get(key, same[0]) for key, same in zip(keys, by_leaf, strict=True))
-        return treedef.unflatten(leaves)
-
-    return _Stack([np.arange(len(functions)), *map(jnp.asarray, varying.values())], rebuild)
-
-
-def _mapped(batched: Tiler, stack: _Stack, args: Arguments) -> object:
-    return jax.vmap(lambda values: batched.with_function(stack.rebuild(values))(*args))(
-        stack.columns
-    )
-
-
 def _places(batched: Tiler, args: Arguments, count: int) -> list[Placer]:
     """What puts the kernels of `count` points in place. Raises if they would not fit there."""
     bound = batched.bind(args, {})
@@ -188,27 +144,22 @@ def _places(batched: Tiler, args: Arguments, count: int) -> list[Placer]:
 def _in_parts(
     first: Tiler,
     functions: Sequence[KernelFn],
-    groups: list[list[int]],
     args: Arguments,
     reduce: Callable[..., object] | None,
 ) -> "_Results":
     """A few points at a time, each part reduced or set in its place before the next is made."""
-    options = first.options
-    bar = Progress(len(functions), not compat.is_tracing() and options.progress, "point")
     results = _Results(len(functions))
-    with bar:
-        for group in groups:
-            batched = first.with_function(functions[group[0]])
-            size = _points_at_once(batched, args, len(group)) if _can_map(batched, args) else 1
-            if len(functions) > size:  # One bar is enough.
-                batched = batched.with_options(progress=False)
-            if reduce is not None and compat.is_tracing() and len(group) > 1:
-                stack = _stacked([functions[index] for index in group])
-                results.add(group, _rolled(batched, stack, args, reduce))
-                continue
-            for part in (group[start : start + size] for start in range(0, len(group), size)):
-                _add_part(results, batched, {i: functions[i] for i in part}, args, reduce)
-                bar.advance(len(part))
+    if reduce is not None and compat.is_tracing():
+        for group in family.groups(functions):
+            _add_rolled(results, first, {i: functions[i] for i in group}, args, reduce)
+        return results
+    most = _points_at_once(first, args) if family.can_map(functions[0], args) else 1
+    parts = family.parts(functions, most)
+    batched = first.with_options(progress=False) if len(parts) > 1 else first  # One bar is enough.
+    with Progress(len(functions), not compat.is_tracing() and first.options.progress, "point") as bar:
+        for part in parts:
+            _add_part(results, batched, {i: functions[i] for i in part}, args, reduce)
+            bar.advance(len(part))
     return results
 
 
@@ -224,7 +175,7 @@ def _add_part(
         kernel = batched.with_function(function)(*args)
         results.add_one(index, kernel if reduce is None else reduce(kernel))
         return
-    kernels = _mapped(batched, _stacked(list(functions.values())), args)
+    kernels = family.kernels(batched, list(functions.values()), args, {})
     if reduce is None:
         results.add(list(functions), kernels)
         return
@@ -233,23 +184,30 @@ def _add_part(
         results.add_one(index, reduce(jax.tree.map(operator.itemgetter(position), kernels)))
 
 
-def _rolled(
-    batched: Tiler, stack: _Stack, args: Arguments, reduce: Callable[..., object]
-) -> object:
+def _add_rolled(
+    results: "_Results",
+    batched: Tiler,
+    functions: dict[int, KernelFn],
+    args: Arguments,
+    reduce: Callable[..., object],
+) -> None:
     """Under a transform. The checkpoint keeps `grad` from saving every point's kernel."""
+    if len(functions) == 1:
+        return _add_part(results, batched, functions, args, reduce)
+    stack, batched = family.Stack.of(list(functions.values())), batched.with_options(progress=False)
 
     @jax.checkpoint
     def score(values: Sequence[jax.Array]) -> object:
         return reduce(batched.with_function(stack.rebuild(values))(*args))
 
-    return lax.map(score, jax.tree.map(jnp.asarray, stack.columns))
+    results.add(list(functions), lax.map(score, jax.tree.map(jnp.asarray, stack.columns)))
 
 
-def _points_at_once(batched: Tiler, args: Arguments, count: int) -> int:
+def _points_at_once(batched: Tiler, args: Arguments) -> int:
     job = batched.bind(args, {}).tiled.job
     limit, _ = memory.limit(job.options.memory_limit, (job.home,))
     room = int(min(_KEPT_SHARE * limit, _MOST_KEPT_BYTES))
-    return even_piece(count, room // max(job.result_bytes, 1))
+    return max(room // max(job.result_bytes, 1), 1)
 
 
 class _Results:
