@@ -1,5 +1,6 @@
 """Predictions of infinitely wide networks, from their kernels."""
 
+from ntkbatch._core.accuracy import AccuracyWarning
 from ntkbatch._predict.fitting import fit
 from ntkbatch._predict.posterior import Posterior, load
 from ntkbatch._predict.predictors.descent import gradient_descent_mse, max_learning_rate
@@ -7,7 +8,6 @@ from ntkbatch._predict.predictors.ensemble import gradient_descent_mse_ensemble
 from ntkbatch._predict.predictors.inference import gp_inference
 from ntkbatch._predict.predictors.moments import Gaussian
 from ntkbatch._predict.predictors.ode import ODEState, gradient_descent
-from ntkbatch._predict.reports import AccuracyWarning
 from ntkbatch._predict.scores import leave_one_out_error, log_marginal_likelihood
 
 __all__ = [

@@ -2,9 +2,6 @@
 
 import contextlib
 import functools
-import inspect
-import pathlib
-import warnings
 from collections.abc import Callable
 
 import jax
@@ -13,34 +10,17 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from ntkbatch._core import compat
+from ntkbatch._core import accuracy, compat
 from ntkbatch._core.types import AnyArray, Scalar
 from ntkbatch._engine.jobs import transfer
 from ntkbatch._predict import precision
 from ntkbatch._runtime import devices, memory
 
-_PACKAGE = str(pathlib.Path(__file__).parents[1])
 _WORTH_CHECKING = 2**26
 _UNCHECKED = (
     "JAX has no CPU backend, so under `jit`, `vmap` and `grad` a prediction cannot report that it "
     "is inaccurate. Add one, as in JAX_PLATFORMS=cuda,cpu."
 )
-
-
-class AccuracyWarning(RuntimeWarning):
-    """A prediction needed jitter, is limited by rounding, or did not converge.
-
-    Under `jit`, `vmap` and `grad` it also stands in for the errors that depend on values. It
-    has no attributes of its own.
-
-    Example:
-        >>> import warnings
-        >>> twins = np.ones((2, 2), "float32")  # The kernel of two equal examples.
-        >>> with warnings.catch_warnings(record=True, action="always") as caught:
-        ...     score = nb.predict.log_marginal_likelihood(twins, [1.0, 1.0], diag_reg=0)
-        >>> caught[0].category.__name__
-        'AccuracyWarning'
-    """
 
 
 def is_traced(tree: object) -> bool:
@@ -75,10 +55,7 @@ def report(
 
 def _warn(message: str, due: ArrayLike, *values: ArrayLike) -> None:
     if np.asarray(due):  # Under `vmap` the callback runs for every value.
-        frame, level = inspect.currentframe(), 1
-        while frame and frame.f_code.co_filename.startswith(_PACKAGE):
-            frame, level = frame.f_back, level + 1
-        warnings.warn(message.format(*map(np.asarray, values)), AccuracyWarning, stacklevel=level)
+        accuracy.warn(message.format(*map(np.asarray, values)))
 
 
 @jax.jit
@@ -97,7 +74,7 @@ def require_finite(tree: object, name: str, advice: str = "Remove or replace the
             parts = (leaf[window] for window in transfer.slabs(leaf.shape, leaf.dtype.itemsize))
             count = sum(np.size(part) - np.isfinite(part).sum() for part in parts)
             due = count > 0
-        report(due, message, count, error=ValueError)
+        report(due, message, count, error=accuracy.NonFiniteError)
 
 
 def require_range(

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from ntkbatch._core import accuracy
 from ntkbatch._core.node import Node
 from ntkbatch._core.types import Scalar
 from ntkbatch._predict import precision, reports
@@ -94,7 +95,7 @@ def report_jitter(jitter: Scalar) -> None:
 
 def report_doubt(doubt: Array) -> None:
     reports.report(
-        doubt > _TOLERATED_DOUBT,
+        doubt > (DOUBT_WORTH_FLOAT64 if accuracy.can_retry.get() else _TOLERATED_DOUBT),
         "The kernel is so ill-conditioned that its rounding errors may move predictions by "
         f"{{:.0%}} of the labels' size. {REMEDY}",
         doubt,

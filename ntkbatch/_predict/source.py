@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import pathlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 import jax
@@ -15,7 +15,7 @@ from ntkbatch._core import arrays, compat
 from ntkbatch._core.node import Node
 from ntkbatch._core.traits import KernelFunction, takes_one_input
 from ntkbatch._core.types import AnyArray, Shape, TreeDef
-from ntkbatch._engine import matvec
+from ntkbatch._engine import family, matvec
 from ntkbatch._engine.batch import BatchedKernel
 from ntkbatch._engine.options import BatchOptions
 from ntkbatch._engine.tiler import Tiler
@@ -222,6 +222,18 @@ class Source(Node):
         with self._full_products():
             result = self.tiler(*args, **keywords)
         return {name: placement.whole(_field(result, name)) for name in names}
+
+    def family_kernels(
+        self,
+        functions: Sequence[family.KernelFn],
+        name: Name,
+        first: ExampleSet,
+        second: ExampleSet | None,
+    ) -> AnyArray:
+        """The kernel of each of `functions` in place of its own, for one of `family.parts`."""
+        args, keywords = self._arguments((name,), first, second)
+        with self._full_products():
+            return _field(family.kernels(self.tiler, functions, args, keywords), name)
 
     def train_kernels(self, names: tuple[Name, ...]) -> dict[Name, AnyArray]:
         if self.out is None:
