@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from ntkbatch._core.node import Node
 
@@ -55,6 +55,9 @@ class KernelFunction(Node, abc.ABC):
     It closes over nothing: all its data are leaves. It takes `(x1, x2, get, **options)`. Users
     hold these objects, so the members below have an underscore; they are the engine's to call.
     """
+
+    _takes_compute_dtype: ClassVar[bool] = False
+    """Whether `compute_dtype="float64"` makes it more precise."""
 
     @abc.abstractmethod
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...

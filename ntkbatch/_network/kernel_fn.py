@@ -27,6 +27,7 @@ class KernelFn(KernelFunction):
     """The kernels of `layer` at infinite width. A pytree whose leaves are its hyperparameters."""
 
     _children = ("layer",)
+    _takes_compute_dtype = True
     layer: KernelRule
 
     def __init__(self, layer: KernelRule) -> None:

@@ -84,10 +84,25 @@ def fit(
         >>> print(posterior.solver, f"{posterior.mean([[0.5]]).item():.2f}")
         cholesky 0.25
     """
-    allowed, stop = table.candidates(solver), _checked_stop(tolerance, max_passes)
+    allowed, stop = table.candidates(solver), checked_stop(tolerance, max_passes)
     tiler = kernel_argument.tiler_with(kernel_fn, memory_limit, mesh, out, progress)
-    get = _checked_get(get, tiler)
     training = Training.per_example(y, diag_reg, diag_reg_absolute_scale, noise)
+    regression, budget = posed(tiler, x, training, get, stop, keywords)
+    return with_room_for_tiles(
+        lambda budget: _solved(regression, training.y, allowed, budget), budget
+    )
+
+
+def posed(
+    tiler: Tiler,
+    x: object,
+    training: Training,
+    get: str | None,
+    stop: Stop,
+    keywords: dict[str, object],
+) -> tuple[Regression, Budget]:
+    """The problem, checked and with its own copy of the inputs, and the memory for it."""
+    get = _checked_get(get, tiler)
     source = Source.checked(tiler, x, keywords, "x", training.outputs.side)
     if get is None and source.network is not None:
         raise ValueError('A network has two kernels, so name one: get="ntk" or "nngp".')
@@ -101,10 +116,7 @@ def fit(
     budget = Budget.of(source, training.y.shape[1])
     source, resident = _with_rounded_inputs(source, budget)
     regression = Regression(source, training.regularizer, get, training.outputs.columns, stop)
-    return with_room_for_tiles(
-        lambda budget: _solved(regression, training.y, allowed, budget),
-        budget._replace(resident=resident),
-    )
+    return regression, budget._replace(resident=resident)
 
 
 def _solved(
@@ -144,7 +156,7 @@ def _checked_get(get: getting.Get, tiler: Tiler) -> str | None:
     return get
 
 
-def _checked_stop(tolerance: float | None, max_passes: int) -> Stop:
+def checked_stop(tolerance: float | None, max_passes: int) -> Stop:
     if tolerance is None:
         tolerance = 1e-6 if jnp.result_type(float) == np.float64 else 1e-3
     if not 0 < tolerance < 1:

@@ -154,7 +154,7 @@ class Posterior(Node):
             >>> print(f"{posterior.leave_one_out_error():.3f}")  # They lie on one line.
             0.000
         """
-        return self._solver.leave_one_out_error()
+        return jnp.mean(left_out_errors(self) ** 2)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file, atomically, that `load` reads.
@@ -191,6 +191,11 @@ def posterior_of(regression: Regression, solver: Solver, reason: str) -> Posteri
     posterior = object.__new__(Posterior)
     posterior._set(_regression=regression, _solver=solver, reason=reason)
     return posterior
+
+
+def left_out_errors(posterior: Posterior) -> Array:
+    """Each label less its prediction from the other examples, with a row for each."""
+    return posterior._solver.left_out_errors()
 
 
 def unpickled(**fields: Any) -> Posterior:

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from ntkbatch._core import accuracy
 from ntkbatch._core.node import Node
-from ntkbatch._core.types import Scalar
+from ntkbatch._core.types import AnyArray, Scalar
 from ntkbatch._predict import precision, reports
 from ntkbatch._predict.precision import Precise
 
@@ -60,12 +60,7 @@ class Ridge(Node):
                 f"has shape {variances.shape}. Fit outputs whose noise differs one at a time."
             )
         for name, value in (("diag_reg", scale), ("noise", variances)):
-            reports.require_range(
-                precision.rounded(value),
-                name,
-                lambda x: (x >= 0) & (x < math.inf),
-                "finite and not negative",
-            )
+            require_variance(precision.rounded(value), name)
         return cls(scale, bool(absolute), variances)
 
     def shift(self, diagonal: Array) -> Array:
@@ -73,6 +68,18 @@ class Ridge(Node):
         unit = 1 if self.absolute else diagonal.mean()
         added = precision.plain(self.diag_reg) * unit + precision.plain(self.noise)
         return jnp.broadcast_to(added, diagonal.shape)
+
+
+def require_variance(value: AnyArray, name: str) -> None:
+    wanted = "finite and not negative"
+    reports.require_range(value, name, lambda x: (x >= 0) & (x < math.inf), wanted)
+
+
+def doubt(epsilon: float, scale: AnyArray, weights: AnyArray, y: AnyArray) -> Array:
+    """For a kernel whose diagonal is the column `scale`, in NumPy or in JAX."""
+    size = (y**2).mean()
+    spread = (scale.mean() * scale * weights**2).sum(0).mean() / (size + (size == 0))
+    return epsilon * spread**0.5
 
 
 def rounding_floor(side: int, epsilon: float) -> float:

@@ -16,6 +16,7 @@ from ntkbatch._core.node import Node
 from ntkbatch._core.traits import KernelFunction, takes_one_input
 from ntkbatch._core.types import AnyArray, Shape, TreeDef
 from ntkbatch._engine import family, matvec
+from ntkbatch._engine.analysis.tiled_call import Bound
 from ntkbatch._engine.batch import BatchedKernel
 from ntkbatch._engine.options import BatchOptions
 from ntkbatch._engine.tiler import Tiler
@@ -234,6 +235,10 @@ class Source(Node):
         args, keywords = self._arguments((name,), first, second)
         with self._full_products():
             return _field(family.kernels(self.tiler, functions, args, keywords), name)
+
+    def bound(self, name: Name) -> Bound:
+        """The call for the training set's kernel, read and not run."""
+        return self.tiler.bind(*self._arguments((name,), self.train, None))
 
     def train_kernels(self, names: tuple[Name, ...]) -> dict[Name, AnyArray]:
         if self.out is None:

@@ -125,14 +125,12 @@ def _factor(
     volume = 2 * jnp.log(jnp.diagonal(lower)).sum() + side * math.log(2 * math.pi)
     log_likelihood = -((y * weights).sum() + y.shape[1] * volume) / 2
     least = _least_eigenvalue(*lax.stop_gradient((lower, scale)))
-    size = jnp.mean(y**2)
-    spread = jnp.mean(jnp.sum(scale.mean() * scale * weights**2, 0)) / jnp.where(size > 0, size, 1)
     return Factor(
         Double(lower) if epsilon < 1e-10 else lower,
         Double(weights),
         jitter,
         least > ridge.rounding_floor(side, epsilon),
-        epsilon * jnp.sqrt(lax.stop_gradient(spread)),
+        ridge.doubt(epsilon, *lax.stop_gradient((scale, weights, y))),
         log_likelihood,
     )
 
@@ -164,6 +162,10 @@ def _search(kernel: Array, y: Array, regularizer: Ridge, *, epsilon: float) -> A
 
 
 def leave_one_out_error(lower: Precise, weights: Precise) -> Array:
+    return jnp.mean(left_out_errors(lower, weights) ** 2)
+
+
+def left_out_errors(lower: Precise, weights: Precise) -> Array:
     """The error at example i is wᵢ / (K⁻¹)ᵢᵢ. Computed in the precision of `lower`."""
     if isinstance(lower, Double):
         return precision.call(_left_out, lower, weights)
@@ -173,4 +175,4 @@ def leave_one_out_error(lower: Precise, weights: Precise) -> Array:
 @jax.jit
 def _left_out(lower: Array, weights: Array) -> Array:
     inverse = half_solve(lower, jnp.eye(len(lower), dtype=lower.dtype))
-    return jnp.mean((weights / jnp.sum(inverse**2, 0)[:, None]) ** 2)
+    return weights / jnp.sum(inverse**2, 0)[:, None]

@@ -81,8 +81,8 @@ class Cholesky(Solver):
     def log_marginal_likelihood(self) -> Array:
         return self.log_likelihood
 
-    def leave_one_out_error(self) -> Array:
-        return factor.leave_one_out_error(self.lower, self.weights)
+    def left_out_errors(self) -> Array:
+        return factor.left_out_errors(self.lower, self.weights)
 
 
 def _peak_bytes(budget: Budget, itemsize: int, lean: bool) -> int:

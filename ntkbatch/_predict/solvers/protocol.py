@@ -82,7 +82,8 @@ class Solver(Node, abc.ABC):
     def log_marginal_likelihood(self) -> Array:
         self._refuse("The log marginal likelihood")
 
-    def leave_one_out_error(self) -> Array:
+    def left_out_errors(self) -> Array:
+        """Each label less its prediction from the other examples, with a row for each."""
         self._refuse("The leave-one-out error")
 
     def _refuse(self, score: str) -> NoReturn:
