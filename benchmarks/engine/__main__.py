@@ -6,7 +6,7 @@ Run `python benchmarks/engine` for all of them, or name some. Linux only: it rea
 import importlib
 import sys
 
-NAMES = ("memory", "choice", "limits", "overhead", "scaling", "disk")
+NAMES = ("memory", "fits", "choice", "limits", "overhead", "scaling", "disk")
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(NAMES):

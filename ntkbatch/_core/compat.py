@@ -236,6 +236,21 @@ def is_tracing() -> bool:
         return bool(current != state())
 
 
+def _traces() -> Any:
+    return jax.extend.core if hasattr(jax.extend.core, "set_current_trace") else jax.core
+
+
+def current_trace() -> object:
+    """The innermost transform, for `in_trace`."""
+    with _traces().take_current_trace() as trace:
+        return trace
+
+
+def in_trace(trace: object) -> contextlib.AbstractContextManager[object]:
+    """Leaves the transforms that were entered since `current_trace` gave `trace`."""
+    return _traces().set_current_trace(trace)
+
+
 def tracing_context() -> Hashable:
     """The settings under which one function traces to different programs."""
     config: Any = jax.config

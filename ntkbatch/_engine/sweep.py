@@ -156,7 +156,9 @@ def _in_parts(
     most = _points_at_once(first, args) if family.can_map(functions[0], args) else 1
     parts = family.parts(functions, most)
     batched = first.with_options(progress=False) if len(parts) > 1 else first  # One bar is enough.
-    with Progress(len(functions), not compat.is_tracing() and first.options.progress, "point") as bar:
+    with Progress(
+        len(functions), not compat.is_tracing() and first.options.progress, "point"
+    ) as bar:
         for part in parts:
             _add_part(results, batched, {i: functions[i] for i in part}, args, reduce)
             bar.advance(len(part))

@@ -21,6 +21,7 @@ from ntkbatch._predict.regression import KERNEL_OF, Regression
 from ntkbatch._predict.ridge import DEFAULT_DIAG_REG
 from ntkbatch._predict.solvers import table
 from ntkbatch._predict.solvers.budget import Budget, with_room_for_tiles
+from ntkbatch._predict.solvers.deferred import Deferred
 from ntkbatch._predict.solvers.protocol import Solver
 from ntkbatch._predict.source import INPUT_SHARE, Source
 from ntkbatch._predict.training import Training
@@ -125,9 +126,10 @@ def _solved(
     """In the kernel's own precision, or again in float64 if that is not enough."""
     method, reason = table.choose(allowed, budget)
     source, wider = regression.source, budget._replace(itemsize=8)
-    widens = source.can_widen and not compat.is_tracing()
-    widens = widens and method.cost(wider).least_limit <= budget.limit
+    widens = source.can_widen and method.cost(wider).least_limit <= budget.limit
     logger.info("Fitting with %r. %s", method.name, reason)
+    if compat.is_tracing():
+        return posterior_of(regression, Deferred(regression, y, method, budget, widens), reason)
     solver = method.fit(regression, y, budget, repair=not widens)
     if solver is None:
         logger.info(precision.widening_note())

@@ -14,8 +14,12 @@ from ntkbatch._core.types import Scalar
 from ntkbatch._engine.batch import tiler_of
 from ntkbatch._engine.tiler import Tiler
 from ntkbatch._predict import archive, kernel_argument, precision, reports, ridge
+from ntkbatch._predict.attempts import Task
+from ntkbatch._predict.example_set import ExampleSet
 from ntkbatch._predict.regression import Regression
+from ntkbatch._predict.solvers import deferred
 from ntkbatch._predict.solvers.budget import Budget, with_room_for_tiles
+from ntkbatch._predict.solvers.deferred import Deferred
 from ntkbatch._predict.solvers.protocol import Solver
 from ntkbatch._predict.source import INPUT_SHARE, Source
 
@@ -36,7 +40,7 @@ class Posterior(Node):
 
     _children = ("_regression", "_solver")
     _regression: Regression
-    _solver: Solver
+    _solver: Solver | Deferred
     reason: str
 
     def __init__(self) -> None:
@@ -91,15 +95,10 @@ class Posterior(Node):
             >>> print(posterior.mean([[3.0], [-1.0]]).round(2))
             [ 6. -2.]
         """
-        regression, source = self._regression, self._regression.source
-        test = source.test(x, keywords, "x")
-        if (limit := source.options.memory_limit) is not None:
-            rest = max(limit - self._resident_bytes(limit), limit // 4)
-            regression = regression.with_source(source.with_options(memory_limit=rest))
-        mean = self._solver.mean(regression, test)
-        if not reports.is_traced(mean):
-            reports.require_finite(mean, "The prediction", ridge.FINITE_KERNEL)
-        return jnp.asarray(mean).reshape(mean.shape[0], *regression.label_shape)
+        test = self._regression.source.test(x, keywords, "x")
+        if isinstance(self._solver, Deferred):
+            return self._solver.predict(self._regression, Task(_mean), test)
+        return _mean(self._regression, self._solver, test)
 
     def variance(self, x: object, **keywords: object) -> Array:
         """The variance of each output at the inputs `x`, without noise.
@@ -115,18 +114,9 @@ class Posterior(Node):
             >>> print(posterior.variance([[1.0], [2.0]]).round(2))
             [0.5 2. ]
         """
-        regression, source = self._regression, self._regression.source
+        source = self._regression.source
         test = source.test(x, keywords, "x")
-        if not test.size(source.axis):
-            return jnp.zeros(0)
-        budget = Budget.of(source)
-        variances = with_room_for_tiles(
-            lambda budget: self._solver.variances(regression, test, budget),
-            budget._replace(resident=self._resident_bytes(budget.limit)),
-        )
-        reports.require_finite(variances.values, "The variance", ridge.FINITE_KERNEL)
-        variances.report()
-        return jnp.maximum(variances.values, 0)
+        return self._answer(_variance, test) if test.size(source.axis) else jnp.zeros(0)
 
     def log_marginal_likelihood(self) -> Array:
         """log N(y | 0, K + ridge), summed over the outputs. It needs the solver "cholesky".
@@ -167,27 +157,30 @@ class Posterior(Node):
             >>> nb.predict.load("line.npz").get
             'ntk'
         """
-        archive.write(path, self._regression, self._solver, self.reason)
+        archive.write(path, *self._settled(), self.reason)
 
-    def _resident_bytes(self, limit: int) -> int:
-        """What it keeps on the device. Larger inputs than `fit` copies there are the user's."""
-        inputs, solution = (
-            sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(t) if isinstance(x, Array))
-            for t in (self._regression.source.train, self._solver)
-        )
-        return solution + inputs * (inputs <= INPUT_SHARE * limit)
+    def _answer(self, question: Callable[..., Array], *data: object) -> Array:
+        """`question(regression, solver, *data)`, which `vmap` takes a value or a few at a time."""
+        if isinstance(self._solver, Deferred):
+            return self._solver.answer(self._regression, Task(question), *data)
+        return deferred.use(self._regression, self._solver, Task(question), *data)
+
+    def _settled(self) -> tuple[Regression, Solver]:
+        if isinstance(self._solver, Deferred):
+            return self._solver.settled(self._regression)
+        return self._regression, self._solver
 
     def __getstate__(self) -> dict[str, object]:
         source = self._regression.source
         kernel = {"kernel_fn": source.kernel_fn, "keywords": source.train_keywords}
-        return kernel | archive.fields_of(self._regression, self._solver, self.reason)
+        return kernel | archive.fields_of(*self._settled(), self.reason)
 
     def __repr__(self) -> str:
         shape = getattr(precision.rounded(self._solver.weights), "shape", "?")
         return f"<Posterior get={self.get!r} solver={self.solver!r} weights={shape}>"
 
 
-def posterior_of(regression: Regression, solver: Solver, reason: str) -> Posterior:
+def posterior_of(regression: Regression, solver: Solver | Deferred, reason: str) -> Posterior:
     posterior = object.__new__(Posterior)
     posterior._set(_regression=regression, _solver=solver, reason=reason)
     return posterior
@@ -195,7 +188,39 @@ def posterior_of(regression: Regression, solver: Solver, reason: str) -> Posteri
 
 def left_out_errors(posterior: Posterior) -> Array:
     """Each label less its prediction from the other examples, with a row for each."""
-    return posterior._solver.left_out_errors()
+    return posterior._answer(_left_out_errors)
+
+
+def _left_out_errors(regression: Regression, solver: Solver) -> Array:
+    return solver.left_out_errors()
+
+
+def _mean(regression: Regression, solver: Solver, test: ExampleSet) -> Array:
+    source = regression.source
+    if (limit := source.options.memory_limit) is not None:
+        rest = max(limit - _resident_bytes(source, solver, limit), limit // 4)
+        regression = regression.with_source(source.with_options(memory_limit=rest))
+    return regression.prediction(solver.mean(regression, test))
+
+
+def _variance(regression: Regression, solver: Solver, test: ExampleSet) -> Array:
+    budget = Budget.of(regression.source)
+    variances = with_room_for_tiles(
+        lambda budget: solver.variances(regression, test, budget),
+        budget._replace(resident=_resident_bytes(regression.source, solver, budget.limit)),
+    )
+    reports.require_finite(variances.values, "The variance", ridge.FINITE_KERNEL)
+    variances.report()
+    return jnp.maximum(variances.values, 0)
+
+
+def _resident_bytes(source: Source, solver: Solver, limit: int) -> int:
+    """What they keep on the device. Larger inputs than `fit` copies there are the user's."""
+    inputs, solution = (
+        sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(t) if isinstance(x, Array))
+        for t in (source.train, solver)
+    )
+    return solution + inputs * (inputs <= INPUT_SHARE * limit)
 
 
 def unpickled(**fields: Any) -> Posterior:

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from ntkbatch._core.node import Node
-from ntkbatch._core.types import Shape
+from ntkbatch._core.types import AnyArray, Shape
+from ntkbatch._predict import reports
 from ntkbatch._predict.example_set import ExampleSet
 from ntkbatch._predict.linalg.iteration import Stop
-from ntkbatch._predict.ridge import Ridge
+from ntkbatch._predict.ridge import FINITE_KERNEL, Ridge
 from ntkbatch._predict.source import Name, Source
 from ntkbatch._predict.variances import Variances, rounding
 
@@ -75,6 +76,12 @@ class Regression(Node):
     def is_bayesian(self) -> bool:
         """Whether that is the prior too. Networks that train by the NTK start from the NNGP."""
         return self.get != "ntk"
+
+    def prediction(self, mean: AnyArray) -> Array:
+        """A matrix with a column for each output, checked and shaped like the labels."""
+        if not reports.is_traced(mean):
+            reports.require_finite(mean, "The prediction", FINITE_KERNEL)
+        return jnp.asarray(mean).reshape(mean.shape[0], *self.label_shape)
 
     def variances(
         self,

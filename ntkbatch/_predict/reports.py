@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +11,15 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from ntkbatch._core import accuracy, compat
-from ntkbatch._core.types import AnyArray, Scalar
+from ntkbatch._core.selection import pick
+from ntkbatch._core.types import AnyArray, Scalar, TreeDef
 from ntkbatch._engine.jobs import transfer
-from ntkbatch._predict import precision
+from ntkbatch._predict import callback, ledger, precision
+from ntkbatch._predict.ledger import Report
 from ntkbatch._runtime import devices, memory
 
 _WORTH_CHECKING = 2**26
+_MOST_NAMES = 4
 _UNCHECKED = (
     "JAX has no CPU backend, so under `jit`, `vmap` and `grad` a prediction cannot report that it "
     "is inaccurate. Add one, as in JAX_PLATFORMS=cuda,cpu."
@@ -40,22 +43,45 @@ def report(
     due: ArrayLike, message: str, *values: ArrayLike, error: type[Exception] | None = None
 ) -> None:
     """If `due`, raises `error` or else warns, with `values` put into `message`."""
-    if not is_traced((due, values)):
-        if due and error:
-            raise error(message.format(*map(np.asarray, values)))
-        _warn(message, due, *values)
-        return
-    if not devices.has_cpu_backend():
-        _warn(_UNCHECKED, True)
-        return
-    tell = functools.partial(jax.debug.callback, functools.partial(_warn, message))
-    values = jax.tree.map(lax.stop_gradient, values)
-    lax.cond(due, lambda: tell(due, *values), lambda: None)
+    if is_traced((due, values)):
+        tell([Report(due, message, values, error is not None)])
+    elif due:
+        text = message.format(*map(np.asarray, values))
+        if error:
+            raise error(text)
+        accuracy.warn(text)
 
 
-def _warn(message: str, due: ArrayLike, *values: ArrayLike) -> None:
-    if np.asarray(due):  # Under `vmap` the callback runs for every value.
-        accuracy.warn(message.format(*map(np.asarray, values)))
+def tell(reports: list[Report], named: Sequence[tuple[str, Array]] = ()) -> None:
+    """Warns when the program runs. Under `vmap` it gives the index, and those `named` that vary."""
+    if (found := ledger.current()) is not None:
+        for each in reports:
+            found.add(each)
+    elif reports and not devices.has_cpu_backend():
+        accuracy.warn(_UNCHECKED)
+    elif reports:
+        values, structure = jax.tree.flatten(reports)
+        listener = functools.partial(_warn, structure, [name for name, _ in named])
+        due = functools.reduce(jnp.logical_or, (each.due for each in reports))
+        callback.call(listener, due, [*values, *(lax.stop_gradient(x) for _, x in named)])
+
+
+def _warn(
+    structure: TreeDef,
+    names: list[str],
+    index: tuple[int, ...],
+    values: list[np.ndarray],
+    mapped: list[bool],
+) -> None:
+    count, place = structure.num_leaves, ""
+    if index:
+        pairs = pick(mapped[count:], list(zip(names, values[count:], strict=True)))
+        known = list(dict.fromkeys(f"{name}={value:g}" for name, value in pairs))[:_MOST_NAMES]
+        place = f"At index {index[0] if len(index) == 1 else index} of `vmap`"
+        place += f" ({', '.join(known)}): " if known else ": "
+    for each in structure.unflatten(values[:count]):
+        if each.due:
+            accuracy.warn(place + each.message.format(*each.values))
 
 
 @jax.jit

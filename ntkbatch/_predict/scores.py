@@ -1,8 +1,11 @@
 """How well a kernel suits the labels, without a validation set (Rasmussen and Williams 2006)."""
 
+from collections.abc import Callable
+
 from jax import Array
 
 from ntkbatch._core.types import Scalar
+from ntkbatch._predict.attempts import Task
 from ntkbatch._predict.linalg import factor
 from ntkbatch._predict.linalg.factor import Factor
 from ntkbatch._predict.ridge import DEFAULT_DIAG_REG
@@ -36,7 +39,7 @@ def log_marginal_likelihood(
         >>> print(f"{score:.3f}")  # -1 - log(2π)
         -2.838
     """
-    return _factor(kernel, y, diag_reg, diag_reg_absolute_scale, noise).log_likelihood
+    return _score(_likelihood, kernel, y, diag_reg, diag_reg_absolute_scale, noise)
 
 
 def leave_one_out_error(
@@ -59,15 +62,26 @@ def leave_one_out_error(
         >>> print(f"{nb.predict.leave_one_out_error(kernel, [2.0, 2.0], diag_reg=0):.3f}")
         1.000
     """
-    factors = _factor(kernel, y, diag_reg, diag_reg_absolute_scale, noise)
+    return _score(_left_out, kernel, y, diag_reg, diag_reg_absolute_scale, noise)
+
+
+def _likelihood(factors: Factor, *_: object) -> Array:
+    return factors.log_likelihood
+
+
+def _left_out(factors: Factor, *_: object) -> Array:
     return factor.leave_one_out_error(factors.lower, factors.weights)
 
 
-def _factor(kernel: object, y: object, diag_reg: Scalar, absolute: bool, noise: object) -> Factor:
+def _score(
+    score: Callable[..., Array],
+    kernel: object,
+    y: object,
+    diag_reg: Scalar,
+    absolute: bool,
+    noise: object,
+) -> Array:
     if hasattr(kernel, "nngp") or hasattr(kernel, "ntk"):
         raise TypeError('`kernel` must be one array. Ask for it by name, as in get="nngp".')
     training = Training.per_example(y, diag_reg, absolute, noise)
-    matrix = training.square(kernel, "kernel")
-    factors = training.decomposed("", matrix, Clock.of(None))
-    assert isinstance(factors, Factor)
-    return factors
+    return training.answer(Task(score), "", training.square(kernel, "kernel"), Clock.of(None))

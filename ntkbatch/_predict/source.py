@@ -20,6 +20,7 @@ from ntkbatch._engine.analysis.tiled_call import Bound
 from ntkbatch._engine.batch import BatchedKernel
 from ntkbatch._engine.options import BatchOptions
 from ntkbatch._engine.tiler import Tiler
+from ntkbatch._network import rescaling
 from ntkbatch._network.kernel_fn import KernelFn
 from ntkbatch._network.rule import KernelRule, requirements_of
 from ntkbatch._predict import example_set, placement, precision, reports
@@ -172,8 +173,20 @@ class Source(Node):
     def can_widen(self) -> bool:
         """Whether its kernels could be computed again, in float64."""
         free = "compute_dtype" not in self.keywords and self.out is None and not self.wide
-        known = self.network is not None and not reports.is_traced(self)
-        return free and known and precision.can_widen()
+        return free and self.network is not None and precision.can_widen()
+
+    def takes_operands(self, test: object) -> bool:
+        """Whether a program traced for any arrays like its own and `test` loses nothing.
+
+        It would round float64 inputs, and could not see that they are too large for float32.
+        """
+        if self.network is None or not self.is_closed:
+            return False
+        data = jax.tree.leaves((self.train, test))
+        if self.wide:
+            return not any(np.result_type(x) == np.float64 for x in data)
+        reach = rescaling.reach(self.train.x, self.axis, self.keywords.get("mask_constant"))
+        return not rescaling.outgrows_float32(self.network, reach)
 
     def epsilon(self, dtype: np.dtype) -> float:
         """The relative size of the last digit that `run` keeps of a kernel of this type."""

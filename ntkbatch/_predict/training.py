@@ -9,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ntkbatch._core import arrays
-from ntkbatch._core.types import Scalar, Shape
-from ntkbatch._predict import precision, reports, ridge
+from ntkbatch._core import arrays, compat
+from ntkbatch._core.types import PyTree, Scalar, Shape
+from ntkbatch._predict import attempts, ledger, precision, reports, ridge
+from ntkbatch._predict.attempts import Task
+from ntkbatch._predict.in_turn import ALL
 from ntkbatch._predict.linalg import factor, spectrum
 from ntkbatch._predict.linalg.factor import Factor
 from ntkbatch._predict.linalg.spectrum import Spectrum
@@ -20,6 +22,8 @@ from ntkbatch._predict.precision import Precise
 from ntkbatch._predict.ridge import Ridge
 
 USE_FIT = "`ntkbatch.predict.fit` solves within a memory limit, for the end of training."
+_LABEL_BYTES = 64
+"""For each entry of the labels, while they are solved for."""
 
 Decomposition: TypeAlias = Factor | Spectrum
 _Made = TypeVar("_Made", bound=Decomposition | None)
@@ -46,7 +50,10 @@ class Clock(NamedTuple):
             )
             endless = jnp.isinf(given)  # Kept apart, as 0 times infinity would spoil a derivative.
             finite = jnp.where(endless, 0, given) * (learning_rate / steps)
-            return cls(jnp.where(endless, jnp.inf, finite).ravel(), given.shape)
+            times = jnp.where(endless, jnp.inf, finite)
+            if reports.is_traced(times):  # Nothing was raised.
+                times = jnp.where((given >= 0) & (learning_rate > 0), times, jnp.nan)
+            return cls(times.ravel(), given.shape)
 
     def shaped(self, rows: Array) -> Array:
         """An array with a row for each time, with the axes of `t` in their place."""
@@ -84,6 +91,14 @@ class Training:
         regularizer = Ridge.checked(diag_reg, absolute, noise, (*labels.shape, 0)[0])
         return cls(labels, range(1, len(labels.shape)), regularizer, "y")
 
+    @classmethod
+    def of(cls, outputs: Outputs, y: Precise, regularizer: Ridge) -> "Training":
+        """From the parts of another, unchecked."""
+        training = object.__new__(cls)
+        training.outputs, training.y, training.regularizer = outputs, y, regularizer
+        training._decompositions = {}
+        return training
+
     @property
     def labels(self) -> Array:
         return self.outputs.array(precision.rounded(self.y))
@@ -119,24 +134,49 @@ class Training:
         reports.require_finite(floats, f"`{argument}`", ridge.FINITE_KERNEL)
         return kernel_matrix(floats), outputs
 
+    def is_traced_with(self, kernel: PyTree) -> bool:
+        """Whether a decomposition is a part of the caller's program, and not made now and kept."""
+        return compat.is_per_device() or reports.is_traced((kernel, self.y, self.regularizer))
+
+    def label_width(self, limit: int | None = None) -> int:
+        """How many sets of labels `vmap` may solve for at once."""
+        return attempts.width(_LABEL_BYTES * math.prod(self.outputs.shape), limit)
+
+    def answer(
+        self, question: Task, name: str, kernel: Precise, clock: Clock, *data: PyTree
+    ) -> PyTree:
+        """`question(decomposition, times, y, *data)`. `vmap` decomposes one kernel at a time."""
+        if not self.is_traced_with(kernel):
+            return question(self.decomposed(name, kernel, clock), clock.times, self.y, *data)
+        return attempts.solve(
+            Task(_attempt, (question, self.outputs, clock.is_end)),
+            (kernel, self.regularizer, self.y, clock.times, data),
+            (1, 1, self.label_width(), ALL, ALL),
+            widens=False,
+            is_closed=True,
+        )
+
     def decomposed(
-        self, name: str, kernel: Precise, clock: Clock, repair: bool = True
+        self, name: str, kernel: Precise, clock: Clock, repair: bool = True, lean: bool = False
     ) -> Decomposition | None:
         """A `Factor` for the end of training, or else a `Spectrum`.
 
-        Unless `repair`, None if the kernel's precision is not enough.
+        Unless `repair`, None if the kernel's precision is not enough. A traced attempt is given up
+        instead. A factor is `lean` if asked, or if free memory is short.
         """
         itemsize = sum(part.dtype.itemsize for part in jax.tree.leaves(kernel))
         self.require_room(clock, itemsize, name)
         data, key = (kernel, self.y, self.regularizer), (name, clock.is_end)
         if clock.is_end:
-            lean = not reports.has_room(factor.peak_bytes(self.outputs.side, itemsize, False))
+            lean |= not reports.has_room(factor.peak_bytes(self.outputs.side, itemsize, False))
             return self._once(key, data, lambda: factor.factorize(*data, repair, lean))
         eigen = self._once(key, data, lambda: spectrum.decompose(*data))
         with reports.now_if_known((eigen, clock)):
             jitter, doubt = eigen.risks(jnp.asarray(clock.times))
-            may_refuse = not repair and not reports.is_traced((jitter, doubt))
-            if may_refuse and (jitter > 0 or doubt > ridge.DOUBT_WORTH_FLOAT64):
+            is_short = (jitter > 0) | (doubt > ridge.DOUBT_WORTH_FLOAT64)
+            if not repair and (found := ledger.current()) is not None:
+                found.retry_unless(~is_short)
+            elif not repair and not reports.is_traced(is_short) and is_short:
                 return None
             ridge.report_jitter(jitter)
             ridge.report_doubt(doubt)
@@ -165,3 +205,22 @@ class Training:
         if made is not None and not reports.is_traced(made):
             self._decompositions[key] = made
         return made
+
+
+def _attempt(
+    question: Task,
+    outputs: Outputs,
+    is_end: bool,
+    wide: bool,
+    repair: bool,
+    kernel: Precise,
+    regularizer: Ridge,
+    y: Precise,
+    times: Array,
+    data: tuple[PyTree, ...],
+) -> PyTree:
+    attempts.require_valid(regularizer, y)
+    clock = Clock(times, times.shape, is_end)
+    return question(
+        Training.of(outputs, y, regularizer).decomposed("", kernel, clock), times, y, *data
+    )

@@ -8,14 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ntkbatch._core import compat
 from ntkbatch._core.types import AnyArray
-from ntkbatch._predict import precision, reports, ridge
+from ntkbatch._predict import ledger, precision, reports, ridge
 from ntkbatch._predict.linalg import lapack
 from ntkbatch._predict.precision import Double, Precise, plain
 from ntkbatch._predict.ridge import Ridge
 
-_JITTERS = 3
 _SKETCH = 8
 _INVERSE_ITERATIONS = 2
 
@@ -40,7 +38,7 @@ class Factor(NamedTuple):
         return diagonal(plain(self.lower))
 
     def report(self) -> None:
-        ridge.report_indefinite(~self.sound & jnp.isfinite(self.jitter))
+        ridge.report_indefinite(~self.sound)
         ridge.report_jitter(jnp.where(self.sound, self.jitter, 0))
         ridge.report_doubt(jnp.where(self.jitter == 0, self.doubt, 0))
 
@@ -91,11 +89,12 @@ def factorize(
     epsilon = precision.epsilon(kernel)
     data = kernel, y, regularizer
     settings = {"epsilon": epsilon, "widen": not lean or isinstance(kernel, Double)}
-    if compat.is_tracing():
-        least = _search(*jax.tree.map(lax.stop_gradient, data), **settings)
-        factor = _attempt(*data, least, **settings)
+    jitters = _jitters(kernel.shape[0], epsilon)
+    if (found := ledger.current()) is not None:
+        factor = _attempt(*data, jnp.array(jitters, np.float32)[found.step], **settings)
+        found.retry_unless(factor.sound & (repair | (factor.doubt <= ridge.DOUBT_WORTH_FLOAT64)))
     else:
-        for jitter in (jitters := _jitters(kernel.shape[0], epsilon)):
+        for jitter in jitters:
             factor = _attempt(*data, np.float32(jitter), **settings)
             if not repair and not (factor.sound and factor.doubt <= ridge.DOUBT_WORTH_FLOAT64):
                 return None
@@ -108,7 +107,7 @@ def factorize(
 
 
 def _jitters(side: int, epsilon: float) -> list[float]:
-    return [0, *(ridge.first_jitter(side, epsilon) * 30**power for power in range(_JITTERS))]
+    return [0, *(ridge.first_jitter(side, epsilon) * 30**power for power in range(ledger.RETRIES))]
 
 
 def _factor(
@@ -146,19 +145,6 @@ def _least_eigenvalue(lower: Array, scale: Array) -> Array:
         unit = v / jnp.linalg.norm(v, axis=0, keepdims=True)
         v = root * lapack.cho_solve(lower, root * unit, lower=True)
     return 1 / jnp.linalg.norm(v, axis=0).max()
-
-
-@precision.precise
-def _search(kernel: Array, y: Array, regularizer: Ridge, *, epsilon: float) -> Array:
-    """The least jitter that is enough. A loop of unknown length has no reverse derivative."""
-    jitters = jnp.array(_jitters(len(kernel), epsilon), float)
-
-    def fails(index: Array) -> Array:
-        sound = _factor(kernel, y, regularizer, jitters[index], epsilon=epsilon).sound
-        return ~sound & (index < _JITTERS)
-
-    index = lax.while_loop(fails, lambda index: index + 1, jnp.int32(0))
-    return jnp.where(jnp.isfinite(kernel).all(), jitters[index], jnp.nan)
 
 
 def leave_one_out_error(lower: Precise, weights: Precise) -> Array:

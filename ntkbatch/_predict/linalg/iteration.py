@@ -81,7 +81,7 @@ def solve(
 ) -> tuple[Array, Outcome]:
     """Solves `times(x) = b`. `agreed` gives every process the same one of their values.
 
-    Under a transform it reports a failure itself, for the solves of derivatives too.
+    Under a transform the solves of derivatives report their own failures.
     """
 
     def run(times: Callable[[Array], Array], b: Array) -> tuple[Array, Outcome]:
@@ -100,11 +100,13 @@ def solve(
                     bar.move_to(_percent(float(state.residual), stop.tolerance))
         outcome = Outcome(state.residual, state.passes, state.drifts >= _MOST_DRIFTS)
         if compat.is_tracing():
-            outcome.report(stop)
+            is_derivative = (jnp.abs(b - given) > 0).any()
+            lax.cond(is_derivative, lambda: outcome.report(stop), lambda: None)
         return state.x * norms, outcome
 
     if not compat.is_tracing():
         return run(times, b)
+    given = lax.stop_gradient(b)
     return lax.custom_linear_solve(times, b, run, symmetric=True, has_aux=True)
 
 

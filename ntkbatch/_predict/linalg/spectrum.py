@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ntkbatch._core.sameness import pin
 from ntkbatch._predict import precision, reports, ridge
 from ntkbatch._predict.linalg import lapack
 from ntkbatch._predict.precision import Double, Precise, plain
@@ -30,13 +31,15 @@ class Spectrum(NamedTuple):
 
     values: Precise
     basis: Precise
-    """V. For a `TracedSpectrum`, the matrix itself."""
+    """V."""
     jitter: Array
     """What times too long to resolve the least eigenvalues add to them all. 0 if there are none."""
     unit: Array
     """The mean of the diagonal."""
     exposures: Array
     """The labels along each eigenvector, over their size, times the rounding of an entry of K."""
+    traced: Precise | None = None
+    """Under a transform the matrix itself, which a derivative decomposes again."""
 
     def gain(self, times: Array, b: Array) -> Array:
         """g(K) b."""
@@ -52,9 +55,14 @@ class Spectrum(NamedTuple):
 
     def filtered(self, function: _Filter, times: Array, b: Array) -> Array:
         shifts = _shifts(self.jitter, times)
-        return _of_eigenvalues(function, plain(self.values), plain(self.basis), times, shifts, b)
+        result = _of_eigenvalues(function, plain(self.values), plain(self.basis), times, shifts, b)
+        if self.traced is None:
+            return result
+        return pin(_of_matrix(function, plain(self.traced), times, shifts, b), result)
 
     def matrix(self) -> Array:
+        if self.traced is not None:
+            return plain(self.traced)
         return (plain(self.basis) * plain(self.values)[None]) @ plain(self.basis).T
 
     def diagonal(self) -> Array:
@@ -63,19 +71,6 @@ class Spectrum(NamedTuple):
     def risks(self, times: Array) -> tuple[Array, Array]:
         """The jitter that `times` need, over the diagonal; and if there is none, the doubt."""
         return _risks(precision.rounded(self.values), self.exposures, self.jitter, self.unit, times)
-
-
-class TracedSpectrum(Spectrum):
-    """Keeps the matrix, and decomposes it where it is used, for the sake of its derivative."""
-
-    def filtered(self, function: _Filter, times: Array, b: Array) -> Array:
-        return _of_matrix(function, plain(self.basis), times, _shifts(self.jitter, times), b)
-
-    def matrix(self) -> Array:
-        return plain(self.basis)
-
-    def diagonal(self) -> Array:
-        return jnp.diagonal(plain(self.basis))
 
 
 def _shifts(jitter: Array, times: Array) -> Array:
@@ -123,9 +118,9 @@ def _decompose(
     y = lax.stop_gradient(y)
     size = jnp.mean(y**2)
     shares = jnp.mean((vectors.T @ y) ** 2, 1) / jnp.where(size > 0, size, 1)
-    kind, basis = (TracedSpectrum, matrix) if traced else (Spectrum, vectors)
     exposures = epsilon * unit * jnp.sqrt(shares)
-    return kind(Double(values), Double(basis), jitter, unit, exposures), indefinite
+    kept = Double(matrix) if traced else None
+    return Spectrum(Double(values), Double(vectors), jitter, unit, exposures, kept), indefinite
 
 
 def _clipped(values: Array) -> Array:

@@ -11,12 +11,13 @@ from jax import Array
 from ntkbatch._core import arrays
 from ntkbatch._core.types import Scalar
 from ntkbatch._predict import precision, reports, ridge
+from ntkbatch._predict.attempts import Task
 from ntkbatch._predict.linalg import lapack
 from ntkbatch._predict.outputs import Outputs, kernel_matrix
 from ntkbatch._predict.precision import Precise
 from ntkbatch._predict.predictors import moments
 from ntkbatch._predict.ridge import Ridge
-from ntkbatch._predict.training import Training, field
+from ntkbatch._predict.training import Decomposition, Training, field
 from ntkbatch.typing import Axes
 
 
@@ -78,21 +79,35 @@ class Descent:
         training = self._training
         clock = training.clock(t, self._learning_rate)
         start = initial(0.0 if fx_train_0 is None else fx_train_0, training.outputs, "fx_train_0")
-        solves = t is not None or fx_test_0 is not None
-        decomposed = training.decomposed("ntk", self._kernel, clock) if solves else None
-        train = test = None
-        if fx_train_0 is not None and t is None:
-            train = training.labels
-        elif fx_train_0 is not None:
-            moved = moments.train_mean(decomposed, clock.times, training.y, start)
-            train = clock.shaped(training.outputs.array(moved))
+        if t is None and fx_test_0 is None:
+            return training.labels
+        cross = None
         if fx_test_0 is not None:
             kernel = field(k_test_train, "ntk", "k_test_train")
             cross, outputs = training.cross(kernel, "k_test_train")
-            moved = moments.test_mean(decomposed, clock.times, training.y, cross, start)
             begin = precision.rounded(initial(fx_test_0, outputs, "fx_test_0"))
-            test = clock.shaped(outputs.array(begin[None] + moved))
+        question = Task(_moved, (fx_train_0 is not None and t is not None,))
+        train, test = training.answer(question, "ntk", self._kernel, clock, start, cross)
+        if fx_train_0 is not None:
+            train = training.labels if t is None else clock.shaped(training.outputs.array(train))
+        if test is not None:
+            test = clock.shaped(outputs.array(begin[None] + test))
         return requested(train, test)
+
+
+def _moved(
+    on_train: bool,
+    kernel: Decomposition,
+    times: Array,
+    y: Precise,
+    start: Precise,
+    cross: Precise | None,
+) -> tuple[Array | None, Array | None]:
+    """The training outputs, and how far the test outputs move."""
+    return (
+        moments.train_mean(kernel, times, y, start) if on_train else None,
+        None if cross is None else moments.test_mean(kernel, times, y, cross, start),
+    )
 
 
 def checked_scalar(value: object, name: str, advice: str = "") -> Scalar:

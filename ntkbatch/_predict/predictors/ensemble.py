@@ -2,18 +2,23 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ntkbatch._core import compat
 from ntkbatch._core import get as getting
-from ntkbatch._core.types import AnyArray, Scalar
+from ntkbatch._core.types import AnyArray, Scalar, Shape
 from ntkbatch._engine.batch import tiler_of
-from ntkbatch._predict import kernel_argument, precision, reports, ridge
+from ntkbatch._predict import attempts, kernel_argument, precision, reports, ridge
+from ntkbatch._predict.attempts import Task
 from ntkbatch._predict.example_set import ExampleSet
+from ntkbatch._predict.in_turn import ALL
+from ntkbatch._predict.linalg import factor
+from ntkbatch._predict.outputs import Outputs
 from ntkbatch._predict.precision import Double, Precise
 from ntkbatch._predict.predictors import descent, inference, moments
 from ntkbatch._predict.predictors.moments import Gaussian
@@ -23,6 +28,10 @@ from ntkbatch._predict.training import Clock, Decomposition, Training
 from ntkbatch.typing import Axes
 
 _KERNELS = ("nngp", "ntk")
+_ENTRY_BYTES = 48
+"""For each entry of the weights and the results, while they are computed."""
+
+_ByName: TypeAlias = Mapping[str, Array | Gaussian]
 
 
 def gradient_descent_mse_ensemble(
@@ -84,6 +93,22 @@ def gradient_descent_mse_ensemble(
     return Ensemble(source, training, descent.checked_rate(learning_rate))
 
 
+class _Request(NamedTuple):
+    """A call, but for its arrays."""
+
+    names: tuple[str, ...]
+    compute_cov: bool
+    time_shape: Shape
+    is_end: bool
+
+    @property
+    def needed(self) -> tuple[str, ...]:
+        return tuple(n for n in _KERNELS if n in self.names or (self.compute_cov and n == "nngp"))
+
+    def clock(self, times: Array) -> Clock:
+        return Clock(times, self.time_shape, self.is_end)
+
+
 class _Trained(NamedTuple):
     """The training set's kernels by name, and the decompositions of those that train."""
 
@@ -122,27 +147,73 @@ class Ensemble:
         if x_test is None and t is None:
             labels = inference.at_the_labels(self._training, compute_cov)
             return inference.gathered(get, [labels] * len(names))
+        test = None
         if x_test is not None:
             test = self._source.test(x_test, kernel_fn_test_test_kwargs, "x_test")
-        needed = tuple(n for n in _KERNELS if n in names or (compute_cov and n == "nngp"))
-        trained = self._trained(names, needed, clock)
-        if x_test is None:
-            return inference.gathered(get, [self._on_train(n, trained, compute_cov) for n in names])
-        predict = self._gaussians if compute_cov else self._means
-        return inference.gathered(get, predict(trained, test))
+        request = _Request(names, bool(compute_cov), clock.shape, clock.is_end)
+        if self._is_traced(request):
+            predictions = self._in_turn(request, clock, test)
+        else:
+            trained = self._trained(request, clock, self._can_widen(request, clock))
+            predictions = self._predicted(request, trained, test)
+        return inference.gathered(get, [predictions[name] for name in names])
 
-    def _trained(self, names: tuple[str, ...], needed: tuple[str, ...], clock: Clock) -> _Trained:
-        kernels = self._train_kernels(needed, clock)
+    def _is_traced(self, request: _Request) -> bool:
+        """A user's function may close over traced values."""
+        is_known = self._source.is_closed or self._kernels.keys() >= set(request.needed)
+        return self._training.is_traced_with(self._source) or (compat.is_tracing() and not is_known)
+
+    def _in_turn(self, request: _Request, clock: Clock, test: ExampleSet | None) -> _ByName:
+        if self._source.out is not None:
+            self._train_kernels(request.needed, clock)
         source, training = self._source, self._training
-        widens = source.can_widen and reports.has_room(len(needed) * training.peak_bytes(clock, 8))
-        decomposed = {n: training.decomposed(n, kernels[n], clock, not widens) for n in names}
+        return attempts.solve(
+            Task(_attempt, (request, training.outputs)),
+            (source, self._kernels, training.regularizer, training.y, clock.times, test),
+            (1, 1, 1, training.label_width(source.options.memory_limit), ALL, ALL),
+            widens=self._can_widen(request, clock),
+            is_closed=source.takes_operands(test),
+        )
+
+    def _can_widen(self, request: _Request, clock: Clock) -> bool:
+        peak = self._training.peak_bytes(clock, 8)
+        has_room = reports.has_room(len(request.needed) * peak)
+        return self._source.can_widen and has_room and self._limit_allows(request, clock, peak)
+
+    def _limit_allows(self, request: _Request, clock: Clock, peak: int) -> bool:
+        """Decompositions of `peak` bytes each. A limit that the least would pass is for tiles."""
+        training, itemsize, count = self._training, self._source.itemsize, len(request.names)
+        rest = (len(request.needed) - count) * training.outputs.side**2 * itemsize
+        least, limit = training.peak_bytes(clock, itemsize), self._source.options.memory_limit
+        return limit is None or not count * least + rest <= limit < count * peak + rest
+
+    def _trained(self, request: _Request, clock: Clock, widens: bool) -> _Trained:
+        kernels = self._train_kernels(request.needed, clock)
+        source, training = self._source, self._training
+        peak = factor.peak_bytes(training.outputs.side, source.itemsize, lean=False)
+        options = clock, not widens, not self._limit_allows(request, clock, peak)
+        decomposed = {n: training.decomposed(n, kernels[n], *options) for n in request.names}
         if any(each is None for each in decomposed.values()):
             logging.getLogger("ntkbatch").info(precision.widening_note())
             del kernels, decomposed
             self._source, self._kernels = source.replace(wide=True), {}
             training.forget()
-            return self._trained(names, needed, clock)
+            return self._trained(request, clock, widens=False)
         return _Trained(clock, kernels, decomposed)
+
+    def _predicted(self, request: _Request, trained: _Trained, test: ExampleSet | None) -> _ByName:
+        """`vmap` over times or test sets takes a few at once."""
+        source, training, (clock, *solved) = self._source, self._training, trained
+        side, columns = training.y.shape
+        points = side if test is None else test.size(source.axis) * side // source.count
+        entries = (side + points) * (columns + points * request.compute_cov) * len(clock.times)
+        width = attempts.width(_ENTRY_BYTES * entries, source.options.memory_limit)
+        return attempts.use(
+            Task(_predictions, (request, training.outputs)),
+            (source, training.regularizer, training.y, solved, clock.times, test),
+            (1, 1, ALL, ALL, width, width),
+            source.takes_operands(test),
+        )
 
     def _train_kernels(self, names: tuple[str, ...], clock: Clock) -> dict[str, Precise]:
         source, kernels = self._source, dict(self._kernels)
@@ -215,3 +286,41 @@ class Ensemble:
             "Ask for fewer points or times at once. For variances alone, use `variance` of "
             "`ntkbatch.predict.fit`.",
         )
+
+
+def _attempt(
+    request: _Request,
+    outputs: Outputs,
+    wide: bool,
+    repair: bool,
+    source: Source,
+    kernels: dict[str, Precise],
+    regularizer: Ridge,
+    y: Precise,
+    times: Array,
+    test: ExampleSet | None,
+) -> _ByName:
+    attempts.require_valid(regularizer, y)
+    training = Training.of(outputs, y, regularizer)
+    ensemble = Ensemble(source.replace(wide=True) if wide else source, training, 1.0)
+    ensemble._kernels = {} if wide else kernels
+    trained = ensemble._trained(request, request.clock(times), widens=not repair)
+    return ensemble._predicted(request, trained, test)
+
+
+def _predictions(
+    request: _Request,
+    outputs: Outputs,
+    source: Source,
+    regularizer: Ridge,
+    y: Precise,
+    solved: list[Any],
+    times: Array,
+    test: ExampleSet | None,
+) -> _ByName:
+    ensemble = Ensemble(source, Training.of(outputs, y, regularizer), 1.0)
+    trained = _Trained(request.clock(times), *solved)
+    if test is None:
+        return {n: ensemble._on_train(n, trained, request.compute_cov) for n in request.names}
+    predict = ensemble._gaussians if request.compute_cov else ensemble._means
+    return dict(zip(trained.decomposed, predict(trained, test), strict=True))

@@ -11,6 +11,8 @@ from jax import Array
 from ntkbatch._core import get as getting
 from ntkbatch._core.types import Scalar
 from ntkbatch._predict import precision, reports, ridge
+from ntkbatch._predict.attempts import Task
+from ntkbatch._predict.linalg.factor import Factor
 from ntkbatch._predict.outputs import Outputs, kernel_matrix
 from ntkbatch._predict.precision import Precise
 from ntkbatch._predict.predictors import moments
@@ -99,14 +101,12 @@ class Inference:
         cross, outputs = training.cross(field(k_test_train, name, "k_test_train"), "k_test_train")
         nngp = self._nngp(k_test_train) if mode == "ntk" and k_test_test is not None else None
         name, train = self._train(name)
-        factor = training.decomposed(name, train, end)
-        mean = outputs.array(moments.test_mean(factor, end.times, training.y, cross)[0])
-        if k_test_test is None:
-            return mean
-        given = field(k_test_test, "ntk" if mode == "ntkgp" else "nngp", "k_test_test")
-        prior = test_matrix(given, outputs, "k_test_test")
-        covariance = moments.test_covariance(factor, end.times, train, cross, prior, nngp)[0]
-        return Gaussian(mean, outputs.covariance(covariance))
+        prior = None
+        if k_test_test is not None:
+            given = field(k_test_test, "ntk" if mode == "ntkgp" else "nngp", "k_test_test")
+            prior = test_matrix(given, outputs, "k_test_test")
+        data = train, cross, prior, nngp
+        return training.answer(Task(_predicted, (outputs,)), name, train, end, *data)
 
     def _nngp(self, k_test_train: object) -> tuple[Precise, Precise]:
         if "nngp" not in self._kernels or (cross := getattr(k_test_train, "nngp", None)) is None:
@@ -116,6 +116,23 @@ class Inference:
                 "which needs the NTK alone."
             )
         return self._kernels["nngp"], self._training.cross(cross, "k_test_train")[0]
+
+
+def _predicted(
+    outputs: Outputs,
+    factor: Factor,
+    times: Array,
+    y: Precise,
+    train: Precise,
+    cross: Precise,
+    prior: Precise | None,
+    nngp: tuple[Precise, Precise] | None,
+) -> Array | Gaussian:
+    mean = outputs.array(moments.test_mean(factor, times, y, cross)[0])
+    if prior is None:
+        return mean
+    covariance = moments.test_covariance(factor, times, train, cross, prior, nngp)[0]
+    return Gaussian(mean, outputs.covariance(covariance))
 
 
 def gathered(get: getting.Get, predictions: Sequence[Array | Gaussian]) -> Predictions:

@@ -73,7 +73,7 @@ def train_mean(spectrum: Spectrum, times: Array, y: Array, start: Array) -> Arra
 
 def _each_time(function: Callable[[Array], _Rows], kernel: Decomposition, times: Array) -> _Rows:
     """One time after another, unless each would decompose the kernel again."""
-    if type(kernel) is not Spectrum:
+    if not isinstance(kernel, Spectrum) or kernel.traced is not None:
         return function(times)
     return lax.map(lambda time: jax.tree.map(lambda x: x[0], function(time[None])), times)
 

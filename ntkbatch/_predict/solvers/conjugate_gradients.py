@@ -12,7 +12,7 @@ from jax import Array
 
 from ntkbatch._core import compat
 from ntkbatch._core.types import Scalar
-from ntkbatch._predict import precision, reports, ridge
+from ntkbatch._predict import ledger, reports, ridge
 from ntkbatch._predict.example_set import ExampleSet
 from ntkbatch._predict.linalg import iteration, nystrom
 from ntkbatch._predict.linalg.iteration import Outcome, Stop
@@ -57,23 +57,29 @@ class ConjugateGradients(Solver):
 
     @classmethod
     def fit(cls, regression: Regression, y: Precise, budget: Budget, repair: bool) -> Self | None:
-        source, stop, jitter = regression.source, regression.stop, 0.0
+        source, stop = regression.source, regression.stop
+        jitter: Scalar = 0.0
 
         def solve(y: Array, regularizer: Ridge, jitter: Scalar) -> tuple[Precise, Outcome]:
             system = System(regression.with_ridge(regularizer), jitter, budget)
             weights, outcome = system.solve(y.astype(float), stop)
             return Double(weights), outcome
 
+        first_jitter = ridge.first_jitter(source.count, source.epsilon(np.dtype(float)))
+        if (found := ledger.current()) is not None:
+            jitter = jnp.where(found.step > 0, first_jitter, 0.0)
         weights, outcome = source.run(solve, y, regression.ridge, jitter)
-        if not compat.is_tracing():
-            if not repair and outcome.stalled and not outcome.residual <= stop.tolerance:
-                return None
-            if outcome.is_singular:
-                jitter = ridge.first_jitter(source.count, precision.epsilon(weights))
-                weights, outcome = source.run(solve, y, regression.ridge, jitter)
-                ridge.report_indefinite(outcome.is_singular)
-            outcome.report(stop)
-            ridge.report_jitter(jitter)
+        wants_float64 = outcome.stalled & ~(outcome.residual <= stop.tolerance) & (not repair)
+        if found is not None:
+            found.retry_unless(~wants_float64 & (~outcome.is_singular | (found.step > 0)))
+        elif wants_float64:
+            return None
+        elif outcome.is_singular:
+            jitter = first_jitter
+            weights, outcome = source.run(solve, y, regression.ridge, jitter)
+        ridge.report_indefinite(outcome.is_singular)
+        outcome.report(stop)
+        ridge.report_jitter(jitter)
         return cls(weights=weights, jitter=jitter, **outcome._asdict())
 
     def variances(self, regression: Regression, test: ExampleSet, budget: Budget) -> Variances:
@@ -107,11 +113,11 @@ def _variances(regression: Regression, system: "System", block: PointBlock) -> V
 
     refinement = regression.stop._replace(tolerance=_REFINEMENT_TOLERANCE)
     m, outcome = system.solve(block.cross, regression.stop)
+    outcome.report(regression.stop)
     best = estimate(m)
     if compat.is_tracing():
         best = jax.lax.fori_loop(0, _REFINEMENTS - 1, lambda _, old: refined(old), best)
     else:
-        outcome.report(regression.stop)
         for _ in range(_REFINEMENTS):
             best = refined(best)
             if (best.change <= _STILL * best.variances.values + best.variances.errors).all():

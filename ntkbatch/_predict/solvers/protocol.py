@@ -80,14 +80,15 @@ class Solver(Node, abc.ABC):
         """One for each example of `test`. `Regression.variances` supplies their kernels."""
 
     def log_marginal_likelihood(self) -> Array:
-        self._refuse("The log marginal likelihood")
+        self.refuse("The log marginal likelihood")
 
     def left_out_errors(self) -> Array:
         """Each label less its prediction from the other examples, with a row for each."""
-        self._refuse("The leave-one-out error")
+        self.refuse("The leave-one-out error")
 
-    def _refuse(self, score: str) -> NoReturn:
+    @classmethod
+    def refuse(cls, score: str) -> NoReturn:
         raise ValueError(
-            f"{score} needs the direct solver, and this posterior is from {self.name!r}. Fit "
+            f"{score} needs the direct solver, and this posterior is from {cls.name!r}. Fit "
             'with solver="cholesky", on a part of the examples if all of them don\'t fit.'
         )
