@@ -5,10 +5,10 @@ PEER ?= .venv-peer
 BIN := $(VENV)/bin
 NATIVE := CMakeLists.txt $(wildcard ntkbatch/_backends/native/src/*)
 
-.PHONY: demo test lint docs notebooks bench bench-engine bench-predict bench-empirical
+.PHONY: demo test lint docs notebooks bench bench-engine bench-predict bench-search bench-empirical
 
 demo: $(VENV)/.demo
-	$(BIN)/python examples/digits_sweep.py
+	$(BIN)/python examples/digits_search.py
 
 test: $(VENV)/.test
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
@@ -33,6 +33,9 @@ bench-engine: $(VENV)/.bench
 
 bench-predict: $(VENV)/.installed
 	$(BIN)/python benchmarks/fashion.py $(ARGS)
+
+bench-search: $(VENV)/.installed $(PEER)/.installed
+	$(BIN)/python benchmarks/search --nt $(PEER)/bin/python $(ARGS)
 
 bench-empirical: $(VENV)/.installed $(PEER)/.installed $(PEER)-old/.installed $(PEER)-torch/.installed
 	$(BIN)/python benchmarks/empirical --nt $(PEER)/bin/python --nt $(PEER)-old/bin/python \

@@ -30,6 +30,7 @@ from ntkbatch._network import kernel_fn, static_function
 from ntkbatch._predict import outputs, posterior, precision, ridge, source, training
 from ntkbatch._predict.example_set import ExampleSet
 from ntkbatch._predict.predictors import descent, ensemble, inference, ode
+from ntkbatch._predict.search import result
 from ntkbatch._runtime import memory
 
 FORMAT = 2
@@ -90,6 +91,7 @@ _CLASSES: dict[str, type] = {
 # These are made again by a function, whose arguments their `__getstate__` gives.
 _MADE_BY: dict[str, tuple[type, Callable[..., object]]] = {
     "predict.Posterior": (predict.Posterior, posterior.unpickled),
+    "predict.SearchResult": (predict.SearchResult, result.unpickled),
     "predict.gp_inference": (inference.Inference, predict.gp_inference),
     "predict.gradient_descent": (ode.GradientFlow, predict.gradient_descent),
     "predict.gradient_descent_mse": (descent.Descent, predict.gradient_descent_mse),

@@ -9,12 +9,15 @@ from ntkbatch._predict.predictors.inference import gp_inference
 from ntkbatch._predict.predictors.moments import Gaussian
 from ntkbatch._predict.predictors.ode import ODEState, gradient_descent
 from ntkbatch._predict.scores import leave_one_out_error, log_marginal_likelihood
+from ntkbatch._predict.search.result import SearchResult
+from ntkbatch._predict.search.search import search
 
 __all__ = [
     "AccuracyWarning",
     "Gaussian",
     "ODEState",
     "Posterior",
+    "SearchResult",
     "fit",
     "gp_inference",
     "gradient_descent",
@@ -24,4 +27,5 @@ __all__ = [
     "load",
     "log_marginal_likelihood",
     "max_learning_rate",
+    "search",
 ]

@@ -18,3 +18,8 @@ def check_keywords(who: str, given: Iterable[str], known: Collection[str]) -> No
     for name in given:
         if name not in known:
             raise TypeError(f"{who} has no keyword {name!r}. {suggestion(name, known)}")
+
+
+def check_near_misses(who: str, given: Iterable[str], known: Collection[str]) -> None:
+    """For a function that passes on other keywords, to one that could not suggest its own."""
+    check_keywords(who, [k for k in given if difflib.get_close_matches(k, known, 1, 0.85)], known)

@@ -1,46 +1,46 @@
 """`sweep`: the kernels of a family of networks, over a grid of hyperparameters."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
-import itertools
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ntkbatch._core import arrays, compat
-from ntkbatch._core.spelling import check_keywords
-from ntkbatch._core.traits import takes_one_input
-from ntkbatch._core.types import AnyArray, PyTree, Shape, TreeDef
-from ntkbatch._engine import family
+from ntkbatch._core import accuracy, arrays, compat, wide
+from ntkbatch._core.spelling import check_near_misses
+from ntkbatch._core.traits import KernelFunction, takes_one_input
+from ntkbatch._core.types import AnyArray, PyTree, Shape
+from ntkbatch._engine import family, troubles
+from ntkbatch._engine.analysis.tiled_call import Bound
 from ntkbatch._engine.batch import batch, tiler_of
 from ntkbatch._engine.disk import writing
 from ntkbatch._engine.family import KernelFn
+from ntkbatch._engine.grid import Grid, GridLike
 from ntkbatch._engine.jobs import derived, transfer
+from ntkbatch._engine.jobs.job import Job
 from ntkbatch._engine.loops import mesh
 from ntkbatch._engine.planning import planner
+from ntkbatch._engine.results import Placer, Results
 from ntkbatch._engine.running import execution
 from ntkbatch._engine.tiler import Tiler
-from ntkbatch._runtime import memory
+from ntkbatch._runtime import devices, memory, processes
 from ntkbatch._runtime.progress import Progress
 
 # With `reduce`, kernels are held for a few points at a time: at most this share of the limit.
 _KEPT_SHARE, _MOST_KEPT_BYTES = 0.25, 2**28
-_KERNEL_OPTIONS = ("backend", "compute_dtype")
-_KEYWORDS = (*list(inspect.signature(batch).parameters)[1:], "reduce", "get", *_KERNEL_OPTIONS)
-Placer: TypeAlias = Callable[[AnyArray], AnyArray]
-Arguments: TypeAlias = tuple[object, ...]
-"""What every point's kernel function is called with: x1, x2 and `get`."""
+_BATCH_OPTIONS = list(inspect.signature(batch).parameters)[1:]
 
 
 def sweep(
     make_network: Callable[..., object],
-    grid: Mapping[str, Iterable[object]],
+    grid: GridLike,
     x1: object,
     x2: object = None,
     get: str | Sequence[str] | None = "ntk",
@@ -51,20 +51,28 @@ def sweep(
     """Computes the kernel of `make_network(**point)` at every point of a grid.
 
     Networks that differ only in hyperparameters are computed together, as by `jax.vmap` around
-    `batch`. Each different structure, such as another depth, costs one compile.
+    `batch`, and networks that start alike share their start.
 
     Args:
         make_network: Returns a network, or its `kernel_fn`, for the keywords of one point.
-        grid: For each keyword, its values. All combinations are computed.
+        grid: For each keyword, its values, of which all combinations are computed. Or a list of
+            points, each a dict of keywords.
         x1: The first set of examples.
         x2: The second set. None means the first again.
         get: Which kernels, as for `kernel_fn`.
         reduce: Maps one point's kernel to something small, such as a score. The kernels are then
-            never all held.
-        **batch_options: Any keyword of `batch`, and `kernel_fn`'s `backend` and `compute_dtype`.
+            never all held. If it warns that a float32 kernel is too coarse, it is called again in
+            float64.
+        **batch_options: Any keyword of `batch`. Others, such as `compute_dtype`, `mask_constant`
+            and `pattern`, go to `kernel_fn`.
 
     Returns:
-        The kernels, or what `reduce` gives, with one leading axis for each key of `grid`.
+        The kernels, or what `reduce` gives, with one leading axis for each key of `grid`, or one
+        for a list of points.
+
+    Warns:
+        AccuracyWarning: Naming the points that overflow or that `reduce` cannot solve. What it
+            gives is NaN there.
 
     Example:
         >>> def network(W_std, depth):
@@ -76,60 +84,192 @@ def sweep(
         >>> print(nb.sweep(network, grid, x, reduce=jnp.trace, device_count=1)[:, 0].round(2))
         [ 4.  9. 16.]
     """
-    axes = _axes(grid)
-    shape = tuple(map(len, axes.values()))
-    points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
-    functions = [_kernel_fn(make_network(**point)) for point in points]
-    check_keywords("sweep", batch_options, _KEYWORDS)
-    added = {name: batch_options.pop(name) for name in _KERNEL_OPTIONS if name in batch_options}
-    first = dataclasses.replace(tiler_of(batch(functions[0], **batch_options)), added=added)
+    points = Grid.checked(grid)
+    functions = points.functions(make_network)
+    options = {name: batch_options.pop(name) for name in _BATCH_OPTIONS if name in batch_options}
+    check_near_misses("sweep", batch_options, (*_BATCH_OPTIONS, "reduce"))
+    first = tiler_of(batch(functions[0], **options))
     one_input = takes_one_input(first.function)
     args = arrays.as_examples(x1, "x1", one_input), arrays.as_examples(x2, "x2", one_input), get
+    call = _Sweep(points, functions, first, args, batch_options)
     if first.out is not None:
         if reduce is not None:
             raise ValueError("`out=` keeps every kernel and `reduce` none. Give one of the two.")
-        bounds = [first.with_function(function).bind(args, {}) for function in functions]
-        return writing.write(first.out, axes, bounds)
-    is_one_part = reduce is None and len(family.parts(functions, len(functions))) == 1
-    if is_one_part and family.can_map(functions[0], args):
-        return _unflattened(family.kernels(first, functions, args, {}), shape)
-    places = [] if reduce or compat.is_tracing() else _places(first, args, len(functions))
-    return _unflattened(_in_parts(first, functions, args, reduce).result(places), shape)
+        return writing.write(first.out, points.axes, list(map(call.bound, range(len(functions)))))
+    if reduce is None:
+        return _unflattened(call.kernels(), points.shape)
+    results = call.rolled(reduce) if compat.is_tracing() else call.reduced(reduce)
+    return _unflattened(results.stacked(), points.shape)
 
 
-def _axes(grid: Mapping[str, Iterable[object]]) -> dict[str, list[object]]:
-    example = '{"W_std": [1.0, 1.5]}'
-    if not isinstance(grid, Mapping) or not grid:
-        raise TypeError(f"`grid` must map keywords to their values, as in {example}.")
-    axes = {}
-    for name, values in grid.items():
-        if isinstance(values, jax.Array) and isinstance(values, jax.core.Tracer):
-            values = transfer.unsharded(values)
-        elif arrays.is_array(values):
-            values = np.asarray(values).tolist()  # Python numbers, which can also be depths.
-        if isinstance(values, str) or not np.iterable(values):
-            raise TypeError(f"grid[{name!r}] must be a sequence of values, as in {example}.")
-        axes[name] = list(values)
-        if not axes[name]:
-            raise ValueError(f"grid[{name!r}] is empty. Give it at least one value.")
-    return axes
+@dataclasses.dataclass(frozen=True)
+class _Sweep:
+    grid: Grid
+    functions: list[KernelFn]
+    batched: Tiler
+    args: tuple[object, ...]
+    """x1, x2 and `get`."""
+    keywords: dict[str, object]
+
+    def bound(self, index: int) -> Bound:
+        return self.batched.with_function(self.functions[index]).bind(self.args, self.keywords)
+
+    def kernels(self) -> PyTree:
+        """Those of all points, along one axis."""
+        count = len(self.functions)
+        if self._can_map and len(family.parts(self.functions, count)) == 1:
+            kernels = family.kernels(self.batched, self.functions, self.args, self.keywords)
+        else:
+            places = [] if compat.is_tracing() else _places(self.bound(0), count)
+            results = Results(count)
+            self._in_parts(results.add_one, results.add)
+            kernels = results.stacked(places)
+        if not compat.is_tracing() and not _is_finite(kernels) and self._has_finite_inputs:
+            kernels = jax.tree.map(_free_to_cut, kernels)
+            spoilt = (i for i in range(count) if not _is_finite(_at(i, kernels)))
+            troubles.tell([(self.grid.label(index), troubles.OVERFLOW) for index in spoilt])
+        return kernels
+
+    def reduced(self, reduce: Callable[..., object]) -> Results:
+        """`reduce` of each point's kernel, or NaN where that fails."""
+        results, outcomes = Results(len(self.functions)), {}
+
+        def add_one(index: int, kernel: PyTree) -> None:
+            outcomes[index] = self._reduce_into(results, index, kernel, reduce)
+
+        def add(part: list[int], kernels: PyTree) -> None:
+            kernels = jax.tree.map(_free_to_cut, kernels)
+            for position, index in enumerate(part):
+                add_one(index, _at(position, kernels))
+
+        self._in_parts(add_one, add)
+        if results.is_empty:  # The cause is then no point's own.
+            assert outcomes[0].error is not None
+            raise outcomes[0].error
+        labels = {self.grid.label(i): outcomes[i].messages for i in sorted(outcomes)}
+        troubles.tell([(label, text) for label, messages in labels.items() for text in messages])
+        return results
+
+    def rolled(self, reduce: Callable[..., object]) -> Results:
+        """The same under a transform: a loop over the points of each structure."""
+        results, batched = Results(len(self.functions)), self.batched.with_options(progress=False)
+
+        def score(function: KernelFn) -> object:
+            return reduce(batched.with_function(function)(*self.args, **self.keywords))
+
+        for group in family.groups(self.functions):
+            if len(group) == 1:
+                results.add_one(group[0], score(self.functions[group[0]]))
+                continue
+            stack = family.Stack.of([self.functions[index] for index in group])
+            # The checkpoint keeps `grad` from saving every point's kernel.
+            each = jax.checkpoint(lambda values, stack=stack: score(stack.rebuild(values)))
+            results.add(group, lax.map(each, jax.tree.map(jnp.asarray, stack.columns)))
+        return results
+
+    def _in_parts(
+        self, add_one: Callable[[int, PyTree], None], add: Callable[[list[int], PyTree], None]
+    ) -> None:
+        """Hands over the kernels of a few points at a time, before the next are made."""
+        parts = family.parts(self.functions, self._points_at_once() if self._can_map else 1)
+        # One bar is enough.
+        batched = self.batched.with_options(progress=False) if len(parts) > 1 else self.batched
+        shows = not compat.is_tracing() and self.batched.options.progress
+        with Progress(len(self.functions), shows, "point") as bar:
+            for part in parts:
+                chosen = [self.functions[index] for index in part]
+                if len(part) == 1:
+                    add_one(part[0], batched.with_function(chosen[0])(*self.args, **self.keywords))
+                else:
+                    add(part, family.kernels(batched, chosen, self.args, self.keywords))
+                bar.advance(len(part))
+
+    def _reduce_into(
+        self, results: Results, index: int, kernel: PyTree, reduce: Callable[..., object]
+    ) -> troubles.Outcome:
+        if not _is_finite(kernel) and self._has_finite_inputs:
+            return _overflowed(results, index, kernel, reduce)
+        widens, value = self._can_widen(index), None
+        with troubles.watched(widens) as outcome:
+            value = jax.block_until_ready(reduce(kernel))
+        is_coarse = bool(outcome.doubts) or isinstance(outcome.error, np.linalg.LinAlgError)
+        if widens and not processes.least(not is_coarse):
+            batched = self.batched.with_function(self.functions[index]).with_options(progress=False)
+            try:
+                with compat.enable_x64(True), troubles.watched() as again:
+                    value = reduce(batched(*self.args, **self.keywords, compute_dtype="float64"))
+                    value = jax.tree.map(_narrowed, value)
+                outcome = again
+            except (memory.MemoryBudgetError, TypeError):
+                pass  # No room, or `reduce` needs float32. The first result and warning stand.
+        if outcome.error is None:
+            results.add_one(index, value)
+        return outcome
+
+    def _can_widen(self, index: int) -> bool:
+        tiler = self.batched.with_function(self.functions[index])
+        is_free = "compute_dtype" not in tiler.keywords | self.keywords
+        is_there = wide.is_needed(np.float64) and devices.has_float64(self._job.home.platform)
+        is_ours = isinstance(tiler.function, KernelFunction) and tiler.function._takes_compute_dtype
+        return is_free and is_there and is_ours
+
+    def _points_at_once(self) -> int:
+        limit, _ = memory.limit(self._job.options.memory_limit, (self._job.home,))
+        room = int(min(_KEPT_SHARE * limit, _MOST_KEPT_BYTES))
+        return max(room // max(self._job.result_bytes, 1), 1)
+
+    @functools.cached_property
+    def _job(self) -> Job:
+        return self.bound(0).tiled.job
+
+    @property
+    def _can_map(self) -> bool:
+        return family.can_map(self.functions[0], self.args)
+
+    @functools.cached_property
+    def _has_finite_inputs(self) -> bool:
+        """But for those that are masked."""
+        is_masked = (self.batched.keywords | self.keywords).get("mask_constant") is not None
+        return is_masked or _is_finite(self.args[:2])
 
 
-def _kernel_fn(network: Any) -> KernelFn:
-    if callable(network):
-        return network
-    try:
-        _, _, kernel_fn = network
-    except (TypeError, ValueError):
-        raise TypeError(
-            f"`make_network` must return a network or a `kernel_fn`, not {type(network).__name__}."
-        ) from None
-    return kernel_fn
+def _overflowed(
+    results: Results, index: int, kernel: PyTree, reduce: Callable[..., object]
+) -> troubles.Outcome:
+    """`reduce` still gives the form of the result, and may be asking whether it is finite."""
+    with troubles.watched() as outcome, np.errstate(all="ignore"), contextlib.suppress(ValueError):
+        results.add_void(index, reduce(kernel))
+    outcome.error = accuracy.NonFiniteError(troubles.OVERFLOW)
+    return outcome
 
 
-def _places(batched: Tiler, args: Arguments, count: int) -> list[Placer]:
+def _is_finite(tree: PyTree) -> bool:
+    """By the least and the greatest entry, which takes no copy."""
+
+    def is_finite(leaf: AnyArray) -> bool:
+        if arrays.is_stored(leaf):
+            return all(is_finite(leaf[w]) for w in transfer.slabs(leaf.shape, leaf.dtype.itemsize))
+        return bool(np.isfinite([leaf.min(initial=0), leaf.max(initial=0)]).all())
+
+    leaves = filter(arrays.is_array, jax.tree.leaves(tree))
+    return all(is_finite(leaf) for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating))
+
+
+def _narrowed(leaf: object) -> object:
+    """Under `enable_x64`: in the type that it would have without."""
+    if not isinstance(leaf, jax.Array):
+        return leaf
+    values = transfer.to_numpy(leaf)
+    with compat.enable_x64(False):
+        return jnp.asarray(values)
+
+
+def _at(position: int, kernels: PyTree) -> PyTree:
+    return jax.tree.map(operator.itemgetter(position), kernels)
+
+
+def _places(bound: Bound, count: int) -> list[Placer]:
     """What puts the kernels of `count` points in place. Raises if they would not fit there."""
-    bound = batched.bind(args, {})
     one = bound.tiled.job
     job = derived.mapped(one, count, (False,) * len(one.inputs))
     execution.require_host_room(job)
@@ -139,123 +279,6 @@ def _places(batched: Tiler, args: Arguments, count: int) -> list[Placer]:
     if (ambient := mesh.context_mesh(bound.operands)) is not None:
         shardings = [mesh.moved_to(ambient, sharding) for sharding in shardings]
     return [functools.partial(transfer.placed, sharding=sharding) for sharding in shardings]
-
-
-def _in_parts(
-    first: Tiler,
-    functions: Sequence[KernelFn],
-    args: Arguments,
-    reduce: Callable[..., object] | None,
-) -> "_Results":
-    """A few points at a time, each part reduced or set in its place before the next is made."""
-    results = _Results(len(functions))
-    if reduce is not None and compat.is_tracing():
-        for group in family.groups(functions):
-            _add_rolled(results, first, {i: functions[i] for i in group}, args, reduce)
-        return results
-    most = _points_at_once(first, args) if family.can_map(functions[0], args) else 1
-    parts = family.parts(functions, most)
-    batched = first.with_options(progress=False) if len(parts) > 1 else first  # One bar is enough.
-    with Progress(
-        len(functions), not compat.is_tracing() and first.options.progress, "point"
-    ) as bar:
-        for part in parts:
-            _add_part(results, batched, {i: functions[i] for i in part}, args, reduce)
-            bar.advance(len(part))
-    return results
-
-
-def _add_part(
-    results: "_Results",
-    batched: Tiler,
-    functions: dict[int, KernelFn],
-    args: Arguments,
-    reduce: Callable[..., object] | None,
-) -> None:
-    if len(functions) == 1:
-        ((index, function),) = functions.items()
-        kernel = batched.with_function(function)(*args)
-        results.add_one(index, kernel if reduce is None else reduce(kernel))
-        return
-    kernels = family.kernels(batched, list(functions.values()), args, {})
-    if reduce is None:
-        results.add(list(functions), kernels)
-        return
-    kernels = jax.tree.map(_free_to_cut, kernels)
-    for position, index in enumerate(functions):
-        results.add_one(index, reduce(jax.tree.map(operator.itemgetter(position), kernels)))
-
-
-def _add_rolled(
-    results: "_Results",
-    batched: Tiler,
-    functions: dict[int, KernelFn],
-    args: Arguments,
-    reduce: Callable[..., object],
-) -> None:
-    """Under a transform. The checkpoint keeps `grad` from saving every point's kernel."""
-    if len(functions) == 1:
-        return _add_part(results, batched, functions, args, reduce)
-    stack, batched = family.Stack.of(list(functions.values())), batched.with_options(progress=False)
-
-    @jax.checkpoint
-    def score(values: Sequence[jax.Array]) -> object:
-        return reduce(batched.with_function(stack.rebuild(values))(*args))
-
-    results.add(list(functions), lax.map(score, jax.tree.map(jnp.asarray, stack.columns)))
-
-
-def _points_at_once(batched: Tiler, args: Arguments) -> int:
-    job = batched.bind(args, {}).tiled.job
-    limit, _ = memory.limit(job.options.memory_limit, (job.home,))
-    room = int(min(_KEPT_SHARE * limit, _MOST_KEPT_BYTES))
-    return max(room // max(job.result_bytes, 1), 1)
-
-
-class _Results:
-    """The results of all points, in the order of the grid, along one leading axis."""
-
-    def __init__(self, count: int) -> None:
-        self._count = count
-        self._treedef: TreeDef | None = None
-        self._totals: list[AnyArray] = []
-
-    def add_one(self, index: int, result: object) -> None:
-        def expand(leaf: object) -> AnyArray:
-            return (leaf if isinstance(leaf, jax.Array) else np.asarray(leaf))[None]
-
-        self.add([index], jax.tree.map(expand, result))
-
-    def add(self, indices: list[int], results: object) -> None:
-        leaves, treedef = jax.tree.flatten(results)
-        if self._treedef is None:
-            self._treedef = treedef
-            self._totals = [np.zeros((self._count, *x.shape[1:]), x.dtype) for x in leaves]
-        shapes = [[x.shape[1:] for x in group] for group in (self._totals, leaves)]
-        if treedef != self._treedef or shapes[0] != shapes[1]:
-            raise ValueError(
-                f"The points of this sweep give results of different forms: {shapes[0]} and "
-                f"{shapes[1]}. Ask for kernels by name with `get`, or bring them to one shape "
-                "with `reduce`."
-            )
-        for position, (total, leaf) in enumerate(zip(self._totals, leaves, strict=True)):
-            if isinstance(leaf, jax.core.Tracer) or isinstance(total, jax.Array):
-                total = jnp.asarray(total).at[np.array(indices)].set(transfer.unsharded(leaf))
-            else:
-                total = total.astype(np.result_type(total, leaf.dtype), copy=False)
-                total[indices] = transfer.to_numpy(leaf)
-            self._totals[position] = total
-
-    def result(self, places: Sequence[Placer]) -> object:
-        def finish(total: AnyArray, place: Placer) -> AnyArray:
-            if isinstance(total, jax.Array) or transfer.describe(total).dtype != total.dtype:
-                return total  # NumPy results keep a precision that JAX would cut.
-            return place(total)
-
-        if len(places) != len(self._totals):
-            places = [jnp.asarray] * len(self._totals)
-        assert self._treedef is not None
-        return self._treedef.unflatten(map(finish, self._totals, places))
 
 
 def _free_to_cut(points: AnyArray) -> AnyArray:

@@ -1,5 +1,8 @@
 """Agreement between the processes of `jax.distributed`. Each must make the same calls."""
 
+import contextlib
+import pathlib
+from collections.abc import Iterator
 from typing import TypeVar
 
 import jax
@@ -28,6 +31,18 @@ def least(value: Number) -> Number:
 
 def barrier() -> None:
     gathered(np.zeros(1, np.uint8))
+
+
+@contextlib.contextmanager
+def together(path: pathlib.Path) -> Iterator[None]:
+    """A step that ends in every process at once, and fails in all if it fails in one."""
+    try:
+        yield
+    except Exception:
+        least(False)
+        raise
+    if not least(True):
+        raise ValueError(f"Another process of this job could not use {path}. Its error says why.")
 
 
 def merge_shares(array: np.ndarray) -> None:

@@ -7,6 +7,8 @@ from support.agreement import assert_close
 from support.kernels import examples, logged_plans, mlp, mlp_ntk, pooled_cnn
 
 import ntkbatch as nb
+from ntkbatch import stax
+from ntkbatch._core import compat
 
 X, X2 = examples(7, 3), examples(4, 3, seed=1)
 
@@ -93,3 +95,76 @@ def test_a_family_of_plain_triples():
 def test_bad_sweeps(grid, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         sweep(mlp, grid, X, **options)
+
+
+def test_a_list_of_points_gives_one_axis(tmp_path):
+    points = [{"W_std": 1.5, "depth": np.int64(2)}, {"depth": 1, "W_std": jnp.array(0.5)}]
+    expected = np.array([mlp(1.5, depth=2).kernel_fn(X, None, "ntk"), 0.5**4 * mlp_ntk(X)])
+    assert_close(sweep(mlp, points, X), expected)
+    assert_close(sweep(mlp, points, X, out=tmp_path / "k.zarr")[...], expected)
+
+
+def test_other_keywords_go_to_the_kernel_function():
+    def network(W_std):
+        return stax.serial(stax.Dense(4, W_std), stax.Aggregate(), stax.GlobalAvgPool())
+
+    x, graphs = examples(5, 3, 2), examples(5, 3, 3, seed=1)
+    x[0, 1] = -1
+    keywords = {"pattern": (graphs, graphs), "mask_constant": -1}
+    unit = network(1.0).kernel_fn(x, None, "ntk", **keywords)
+    kernels = sweep(network, {"W_std": [1.0, 2.0]}, x, batch_size=3, **keywords)
+    assert_close(kernels, np.multiply.outer([1, 4], unit))
+    with pytest.raises(TypeError, match="Did you mean 'mask_constant'"):
+        sweep(mlp, {"W_std": [1.0]}, X, mask_const=0)
+
+
+OVERFLOWING = {"W_std": [1.0, 1e12, 2.0]}
+NAMED = r"At \(W_std=1e\+12\): .*overflowed"
+
+
+def test_a_point_that_overflows_is_named_and_the_others_are_kept():
+    def score(kernel):
+        return nb.predict.leave_one_out_error(kernel, X[:, 0])
+
+    def others(kernel):
+        return {"hits": (kernel.argmax(1) == 0).sum(), "is_finite": jnp.isfinite(kernel).all()}
+
+    with pytest.warns(nb.predict.AccuracyWarning, match=NAMED):
+        scores = sweep(mlp, OVERFLOWING, X, reduce=score)
+    assert np.allclose(scores, np.array([1, np.nan, 1]) * score(mlp_ntk(X)), 1e-3, equal_nan=True)
+    with pytest.warns(nb.predict.AccuracyWarning, match=NAMED):
+        results = sweep(mlp, OVERFLOWING, X, reduce=others)
+    assert np.isnan(results["hits"]).tolist() == [False, True, False]
+    assert results["is_finite"].tolist() == [True, False, True]
+    with pytest.warns(nb.predict.AccuracyWarning, match=NAMED):
+        assert_close(sweep(mlp, OVERFLOWING, X)[0], mlp_ntk(X))
+
+
+def test_a_point_that_cannot_be_solved_gives_nan_but_a_fault_of_all_is_raised():
+    def volume(kernel):
+        return np.linalg.cholesky(np.asarray(kernel) - 1e-3 * np.eye(7)).trace()
+
+    with pytest.warns(nb.predict.AccuracyWarning, match=r"At \(W_std=0.01\): The result is NaN"):
+        volumes = sweep(mlp, {"W_std": [0.01, 2.0]}, X, reduce=volume)
+    assert np.isnan(volumes[0]) and np.isclose(volumes[1], volume(16 * mlp_ntk(X)), 1e-4)
+    with pytest.raises(ValueError, match="`y` has non-finite"):
+        sweep(
+            mlp,
+            {"W_std": [1.0, 2.0]},
+            X,
+            reduce=lambda k: nb.predict.leave_one_out_error(k, X * np.nan),
+        )
+
+
+def test_reduce_predicts_as_fit_does_from_a_nearly_singular_kernel():
+    x, y = examples(18, 5), examples(12, 2, seed=1)
+
+    def mean(kernel):
+        return nb.predict.gp_inference(kernel[:12, :12], y)("ntk", kernel[12:, :12])
+
+    means = sweep(mlp, {"W_std": [0.3, 1.5], "b_std": [0.3], "depth": [8]}, x, reduce=mean)
+    assert means.dtype == np.float32
+    for w, actual in zip([0.3, 1.5], means[:, 0, 0], strict=True):
+        with compat.enable_x64(True):
+            kernel = np.asarray(mlp(w, 0.3, 8).kernel_fn(x, None, "ntk"))
+        assert np.allclose(actual, kernel[12:, :12] @ np.linalg.solve(kernel[:12, :12], y), 0, 2e-3)

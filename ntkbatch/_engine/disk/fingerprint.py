@@ -56,6 +56,10 @@ class Fingerprint:
         samples = [repr(value) for bound in bounds for value in _samples(bound)]
         return cls(digest, samples, before).without_changing(bounds)
 
+    def extended(self, settings: Mapping[str, object]) -> Self:
+        """With more that tells two calls apart: arrays, networks and plain values."""
+        return dataclasses.replace(self, digest=_hash(self.digest + _text(settings)))
+
     def without_changing(self, bounds: Sequence[Bound]) -> Self:
         """What a function changes by running, such as a counter or a cache, is no constant."""
         now = _constants(bounds) if self.constants else {}

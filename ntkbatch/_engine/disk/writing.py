@@ -5,7 +5,7 @@ import itertools
 import math
 import pathlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import jax
@@ -37,17 +37,16 @@ def write(path: pathlib.Path, axes: dict[str, list[object]], bounds: Sequence[Bo
         local = transfer.addressable([bound.operands for bound in bounds])
         bounds = [b._replace(operands=each) for b, each in zip(bounds, local, strict=True)]
         specs, grid = _specs(bounds), tuple(map(len, axes.values()))
-        labels = {name: list(map(_label, values)) for name, values in axes.items()}
-        store = Store(path, grid, specs, Fingerprint.of(bounds, list(specs), grid), labels)
+        store = Store(path, grid, specs, Fingerprint.of(bounds, list(specs), grid), labels(axes))
         calls = dict(zip(np.ndindex(grid), bounds, strict=True))
-        with _together(path):
+        with processes.together(path):
             record = store.record()
         # A finished store is only read, so any number of calls may have it open.
         finished = processes.least(record is not None and record.complete and not store.lacking())
         missing = _missing(store, calls) if finished else None
         if missing != []:
             with contextlib.ExitStack() as stack:
-                with _together(path):
+                with processes.together(path):
                     if record is None:
                         store.require_room(sum(bound.tiled.job.result_bytes for bound in bounds))
                     chunk = _new_chunk(bounds) if record is None else record.chunk
@@ -57,18 +56,6 @@ def write(path: pathlib.Path, axes: dict[str, list[object]], bounds: Sequence[Bo
                 _complete(store, calls, missing or _missing(store, calls))
             processes.barrier()
         return bounds[0].tiled.layout.assemble(store.arrays("r"), None)
-
-
-@contextlib.contextmanager
-def _together(path: pathlib.Path) -> Iterator[None]:
-    """A step that ends in every process at once, and fails in all if it fails in one."""
-    try:
-        yield
-    except Exception:
-        processes.least(False)
-        raise
-    if not processes.least(True):
-        raise ValueError(f"Another process of this job could not use {path}. Its error says why.")
 
 
 def _record(store: Store) -> Record:
@@ -88,7 +75,7 @@ def _not_shared(path: pathlib.Path) -> OSError:
 
 def _missing(store: Store, calls: dict[Point, Bound]) -> list[chunks.Place]:
     """The chunks that are absent or damaged. Each process reads a share of the others."""
-    with _together(store.path):
+    with processes.together(store.path):
         record = _record(store)
         places = chunks.places(calls, record.chunk)
         share = slice(jax.process_index(), None, jax.process_count())
@@ -100,12 +87,12 @@ def _missing(store: Store, calls: dict[Point, Bound]) -> list[chunks.Place]:
 
 def _complete(store: Store, calls: dict[Point, Bound], missing: list[chunks.Place]) -> None:
     leads = jax.process_index() == 0
-    with _together(store.path):
+    with processes.together(store.path):
         record = _record(store)
-    with _together(store.path):
+    with processes.together(store.path):
         if leads:
             store.update(complete=False)
-    # Not `_together`: a process that fails must not wait hours for the others to finish.
+    # Not `together`: a process that fails must not wait hours for the others to finish.
     metadata = store.metadata()
     try:
         _fill(store, calls, record.chunk, missing[jax.process_index() :: jax.process_count()])
@@ -113,7 +100,7 @@ def _complete(store: Store, calls: dict[Point, Bound], missing: list[chunks.Plac
     finally:
         if leads and record.format > 1 and store.metadata() == metadata:
             _forget_changing(store, record, list(calls.values()))
-    with _together(store.path):
+    with processes.together(store.path):
         if not all(chunks.is_written(store, calls[p], p, r, record.chunk) for p, r in missing):
             raise _not_shared(store.path)
     if leads:
@@ -130,8 +117,14 @@ def _forget_changing(store: Store, record: Record, bounds: Sequence[Bound]) -> N
         store.update(constants=kept)
 
 
+def labels(axes: dict[str, list[object]]) -> dict[str, list[object]]:
+    """The values of a grid, for JSON."""
+    return {name: list(map(_label, values)) for name, values in axes.items()}
+
+
 def _label(value: object) -> object:
-    """A value of a sweep's grid, for JSON."""
+    if isinstance(value, dict):  # A point that was listed.
+        return {str(name): _label(item) for name, item in value.items()}
     value = value.item() if isinstance(value, np.generic) else value
     plain = value is None or isinstance(value, str | int)
     return value if plain or (isinstance(value, float) and math.isfinite(value)) else str(value)

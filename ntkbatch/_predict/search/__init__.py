@@ -1,0 +1,1 @@
+"""`search`: the scores of a family of networks, from kernels that are never all held."""

@@ -1,0 +1,230 @@
+"""The scores of each network at every ridge, by the cheapest way that gives the answer of `fit`."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from ntkbatch._core import accuracy, compat
+from ntkbatch._engine import family, troubles
+from ntkbatch._engine.family import KernelFn
+from ntkbatch._engine.jobs import transfer
+from ntkbatch._engine.tiler import Tiler
+from ntkbatch._predict import ridge
+from ntkbatch._predict.example_set import ExampleSet
+from ntkbatch._predict.fitting import fit
+from ntkbatch._predict.linalg import shifts
+from ntkbatch._predict.posterior import Posterior, left_out_errors
+from ntkbatch._predict.regression import KERNEL_OF
+from ntkbatch._predict.search.scoring import Score
+from ntkbatch._predict.solvers.budget import Budget
+from ntkbatch._predict.source import Source, require_matrix
+from ntkbatch._runtime import processes
+from ntkbatch._runtime.memory import MemoryBudgetError, format_bytes
+
+# The rest of the limit is for the allocator. Of what a factorization leaves, kernels take a share
+# and their tiles the remainder.
+_USABLE_SHARE, _KERNEL_SHARE = 0.85, 0.5
+_USUAL_PART = 16
+"""More networks at once would save no time, and be lost together in an interruption."""
+
+
+class Validation(NamedTuple):
+    x: object
+    keywords: dict[str, object]
+
+
+class Scored(NamedTuple):
+    point: int
+    scores: np.ndarray
+    messages: list[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Study:
+    """The arguments of `search`, checked. The data are its own."""
+
+    functions: list[KernelFn]
+    tiler_of: Callable[[KernelFn], Tiler]
+    x: object
+    y: np.ndarray
+    get: str | None
+    keywords: dict[str, object]
+    ridges: list[float]
+    is_absolute: bool
+    noise: np.ndarray
+    validation: Validation | None
+    score: Score
+    solving: dict[str, Any]
+    """The options of `fit` that choose and stop its solver."""
+    budget: Budget
+    may_factor: bool
+
+    def source(self, point: int) -> Source:
+        return Source(self.tiler_of(self.functions[point]), self.x, self.keywords)
+
+    def posterior(self, point: int, diag_reg: float, progress: bool | None = None) -> Posterior:
+        source = self.source(point)
+        quiet = source if progress is None else source.with_options(progress=progress)
+        ridged = {"diag_reg": diag_reg, "diag_reg_absolute_scale": self.is_absolute}
+        options: dict[str, Any] = ridged | self.solving | source.train_keywords
+        return fit(quiet.kernel_fn, self.x, self.y, self.get, noise=self.noise, **options)
+
+    def scored(self, points: list[int]) -> Iterator[Scored]:
+        """Each of `points`, in any order. Kernels that float32 spoils are computed again."""
+        again: list[int] = []
+        for wide in (False, True):
+            chosen, again = again if wide else points, []
+            most = self._points_at_once(wide or self._first.wide)
+            for part in family.parts([self.functions[i] for i in chosen], max(most, 1)):
+                for point, scores in self._factored([chosen[i] for i in part], wide, most > 0):
+                    if scores is None:
+                        again.append(point)
+                    else:
+                        yield self._completed(point, scores)
+
+    @property
+    def reason(self) -> str:
+        budget = self.budget
+        needed = format_bytes(self._least_limit(self._first.wide))
+        allowed = f"{budget.limit_origin} allows {format_bytes(budget.limit)}"
+        if most := min(self._points_at_once(self._first.wide), len(self.functions)):
+            return (
+                f"Kernels are computed for up to {most:,} networks at a time, and each is "
+                f"factorized once for all ridges. One needs {needed}, and {allowed}."
+            )
+        why = f" Sharing a factorization needs {needed}, but {allowed}."
+        return "Each network and ridge is solved by `fit`." + why * self.may_factor
+
+    @functools.cached_property
+    def _first(self) -> Source:
+        return self.source(0)
+
+    def _bytes(self, wide: bool) -> tuple[int, int]:
+        """For a factorization, and for one network's kernels."""
+        count, columns = self.budget.examples, self.budget.columns
+        tested = len(self.score.labels) if self.validation else 0
+        predictions = 8 * tested * columns * (len(self.ridges) + 2)
+        factorization = shifts.peak_bytes(count, columns, len(self.ridges))
+        return self.budget.resident + factorization + predictions, (
+            8 if wide else self._first.itemsize
+        ) * count * (count + tested)
+
+    def _least_limit(self, wide: bool) -> int:
+        factorization, kernels = self._bytes(wide)
+        return math.ceil((factorization + kernels) / _USABLE_SHARE)
+
+    def _points_at_once(self, wide: bool) -> int:
+        """0 if not even one network's kernels fit beside their factorization."""
+        if not self.may_factor or self._least_limit(wide) > self.budget.limit:
+            return 0
+        if not family.can_map(self.functions[0], (self.x, self.validation)):
+            return 1
+        factorization, kernels = self._bytes(wide)
+        fitting = int(_KERNEL_SHARE * (_USABLE_SHARE * self.budget.limit - factorization) / kernels)
+        return max(1, min(fitting, max(_USUAL_PART, len(family.groups(self.functions)))))
+
+    def _factored(
+        self, part: list[int], wide: bool, fits: bool
+    ) -> Iterator[tuple[int, np.ma.MaskedArray | Exception | None]]:
+        """Each point's scores, masked where `fit` must settle them. None asks for float64."""
+        kernels = None
+        if fits:
+            with contextlib.suppress(MemoryBudgetError):  # `fit` can leave more room for tiles.
+                kernels = self._kernels(part, wide)
+        if kernels is None:
+            yield from ((point, np.ma.masked_all(len(self.ridges))) for point in part)
+            return
+        for position, point in enumerate(part):
+            source, (train, *cross) = self.source(point), (k[position] for k in kernels)
+            require_matrix(train.shape)
+            largest = np.finfo(jnp.result_type(float)).max
+            if not all(-largest <= k.min() and k.max() <= largest for k in (train, *cross)):
+                yield point, accuracy.NonFiniteError(troubles.OVERFLOW)
+                continue
+            epsilon = source.replace(wide=wide or source.wide).epsilon(train.dtype)
+            scores = self._of_kernels(train, cross[0] if cross else None, epsilon)
+            if source.is_shared:  # Other processors may round otherwise, and then choose otherwise.
+                scores = np.ma.array(
+                    *(processes.gathered(np.array(a))[0] for a in (scores.data, scores.mask))
+                )
+            yield point, None if scores.mask.any() and source.can_widen and not wide else scores
+
+    def _kernels(self, part: list[int], wide: bool) -> list[np.ndarray]:
+        """Those of the training set and of any validation set, each stacked over `part`."""
+        source, name = self.source(part[0]), KERNEL_OF[self.get]
+        wide = wide or source.wide
+        sets: list[tuple[ExampleSet, ExampleSet | None]] = [(source.train, None)]
+        if self.validation is not None:
+            sets.append((source.test(*self.validation, "validation"), source.train))
+        made: list[np.ndarray] = []
+        with compat.enable_x64(True) if wide else contextlib.nullcontext():
+            for first, second in sets:
+                rest = self.budget.limit - self.budget.resident - sum(k.nbytes for k in made)
+                limited = source.with_options(memory_limit=rest, progress=False)
+                if len(part) == 1:
+                    made.append(np.asarray(limited.kernels((name,), first, second)[name])[None])
+                    continue
+                functions = [self.functions[point] for point in part]
+                made.append(
+                    transfer.to_numpy(limited.family_kernels(functions, name, first, second))
+                )
+        return made
+
+    def _of_kernels(
+        self, train: np.ndarray, cross: np.ndarray | None, epsilon: float
+    ) -> np.ma.MaskedArray:
+        y, side = self.y.reshape(len(self.y), -1), len(self.y)
+        matrix = np.array(train, np.float64, order="C")
+        diagonal, scores = matrix.diagonal().copy(), np.ma.masked_all(len(self.ridges))
+        if side < shifts.LEAST_SIDE or not diagonal.mean() > np.finfo(jnp.result_type(float)).tiny:
+            return scores
+        np.fill_diagonal(matrix, diagonal + self.noise)
+        added = np.array(self.ridges) * (1 if self.is_absolute else diagonal.mean())
+        own_error = 4 * np.finfo(np.float64).eps * diagonal.sum()
+        floor = max(ridge.rounding_floor(side, epsilon) * diagonal.max(), own_error)
+        leaves_out = cross is None and self.score.metric is not None
+        solved = shifts.solve(matrix, added, y, floor, leaves_out)
+        del matrix
+        if cross is not None:
+            columns = np.hstack(list(solved.weights))
+            blocks = np.array_split(cross, math.ceil(len(cross) / side))  # Each is made float64.
+            predicted = np.hsplit(np.vstack([block @ columns for block in blocks]), len(added))
+        for index in np.flatnonzero(solved.sound):
+            weights = solved.weights[index]
+            if ridge.doubt(epsilon, diagonal[:, None], weights, y) > ridge.DOUBT_WORTH_FLOAT64:
+                continue
+            if cross is not None:
+                scores[index] = self.score.of(predicted[index])
+            elif solved.inverse_diagonals is not None:
+                scores[index] = self.score.of(
+                    y - weights / solved.inverse_diagonals[index, :, None]
+                )
+            else:
+                volume = solved.log_determinants[index] + side * math.log(2 * math.pi)
+                scores[index] = -((y * weights).sum() + y.shape[1] * volume) / 2
+        return scores
+
+    def _completed(self, point: int, known: np.ma.MaskedArray | Exception) -> Scored:
+        if isinstance(known, Exception):
+            return Scored(point, np.full(len(self.ridges), np.nan), [troubles.failure(known)])
+        scores, messages = known.filled(np.nan), []
+        for index in np.flatnonzero(known.mask):
+            with troubles.watched() as outcome:
+                scores[index] = self._by_fit(point, self.ridges[index])
+            messages += [f"With diag_reg={self.ridges[index]:g}: {m}" for m in outcome.messages]
+        return Scored(point, scores, messages)
+
+    def _by_fit(self, point: int, diag_reg: float) -> float:
+        posterior = self.posterior(point, diag_reg, progress=False)
+        if self.validation is not None:
+            predicted = posterior.mean(self.validation.x, **self.validation.keywords)
+            return self.score.of(np.asarray(predicted))
+        if self.score.metric is None:
+            return float(posterior.log_marginal_likelihood())
+        return self.score.of(self.y - np.asarray(left_out_errors(posterior)).reshape(self.y.shape))
