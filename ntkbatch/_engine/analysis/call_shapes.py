@@ -145,7 +145,7 @@ def infer(
     inputs = (_following(spec, role, axis) for spec, role in zip(specs, form.roles, strict=True))
     start = dataclasses.replace(start, inputs=tuple(inputs))
     if foreign is not None and may_skip_jax and not traced and _is_wider_in_numpy(start, call):
-        return _untraced(start, call, "it computes in NumPy, in a precision that JAX would cut")
+        return untraced(start, call, "it computes in NumPy, in a precision that JAX would cut")
     try:
         return _with_layout(start, None)
     except NotTileable as error:
@@ -166,7 +166,7 @@ def infer(
                 "under `jit`, `vmap` or `grad`. Call it outside them, or write it in `jax.numpy`."
             ) from error
         cause = _summary(error)
-    return _untraced(start, call, cause)
+    return untraced(start, call, cause)
 
 
 def _is_wider_in_numpy(start: CallShapes, call: Call) -> bool:
@@ -180,7 +180,8 @@ def _is_wider_in_numpy(start: CallShapes, call: Call) -> bool:
     return bool(leaves) and not any(isinstance(leaf, jax.Array) for leaf in leaves)
 
 
-def _untraced(start: CallShapes, call: Call, cause: str) -> CallShapes:
+def untraced(start: CallShapes, call: Call, cause: str) -> CallShapes:
+    """The call as one whose function runs uncompiled, on the arrays as they were given."""
     inputs = tuple(
         dataclasses.replace(spec, dtype=operand.dtype)
         for spec, operand in zip(start.inputs, call.operands, strict=True)

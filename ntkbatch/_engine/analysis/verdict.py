@@ -12,12 +12,15 @@ from ntkbatch._engine.analysis import call_shapes, separability, tiled_call
 from ntkbatch._engine.analysis.call import Call
 from ntkbatch._engine.analysis.call_shapes import CallShapes
 from ntkbatch._engine.analysis.layout import NotTileable
+from ntkbatch._engine.analysis.narrowing import Narrowing
 from ntkbatch._engine.analysis.separability import Reading
 from ntkbatch._engine.analysis.spot_check import SpotCheck
 from ntkbatch._engine.analysis.tiled_call import TiledCall, computing_on
 from ntkbatch._engine.options import BATCH_ONLY, BatchOptions
 from ntkbatch._jaxpr import comparison, staleness
 from ntkbatch._runtime.devices import device_of
+
+_TOO_NARROW = "it begins in NumPy, and these examples need the precision that JAX would cut"
 
 
 class Analysis:
@@ -27,9 +30,18 @@ class Analysis:
         self._options, self._traced = options, traced
         self._home = device_of(*call.operands)
         self._tiled: dict[tuple[str | None, bool], TiledCall] = {}
-        self._check = self._watch = None
+        self._check = self._watch = self._narrowing = None
+        may_skip_jax = options.strategy in ("auto", BATCH_ONLY)
         with computing_on(self._home), _refusing():
-            self.shapes, self._reading = _read(call, options, traced)
+            shapes = call_shapes.infer(call, traced, may_skip_jax, options.memory_limit)
+            is_compiled = shapes.foreign is not None and not shapes.untraceable
+            if is_compiled and may_skip_jax and not traced:
+                narrowing = Narrowing(shapes, call.operands)
+                if narrowing.matters(call.operands):
+                    shapes = call_shapes.untraced(shapes, call, _TOO_NARROW)
+                else:
+                    self._narrowing = narrowing
+            self.shapes, self._reading = _read(shapes)
             shapes = self.shapes
             if not self._reading.proven:
                 self._check = SpotCheck(shapes, self._reading, options)
@@ -40,6 +52,8 @@ class Analysis:
     def serves(self, call: Call) -> bool:
         """Whether the function is still what it was, for a call with the same key."""
         if not call.form.has_objects_of(self.shapes.form):
+            return False
+        if self._narrowing is not None and self._narrowing.matters(call.operands):
             return False
         if self._watch is not None:
             # Under a transform the rules for derivatives matter too, and no digest shows them.
@@ -90,9 +104,7 @@ class Analysis:
         return [self.shapes.sample(*mode, call.operands) for mode in self.shapes.plainest_calls()]
 
 
-def _read(call: Call, options: BatchOptions, traced: bool) -> tuple[CallShapes, Reading]:
-    may_skip_jax = options.strategy in ("auto", BATCH_ONLY)
-    shapes = call_shapes.infer(call, traced, may_skip_jax, options.memory_limit)
+def _read(shapes: CallShapes) -> tuple[CallShapes, Reading]:
     settled = Reading(proven=True, one_set_differs=False)
     if 0 in shapes.sizes and any(spec.nbytes for spec in shapes.layout.ports.values()):
         return shapes.uncut("one of the sets is empty"), settled
