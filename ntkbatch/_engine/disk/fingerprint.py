@@ -23,10 +23,13 @@ from ntkbatch._core.types import Shape
 from ntkbatch._engine.analysis.call import Call, Role
 from ntkbatch._engine.analysis.tiled_call import Bound
 from ntkbatch._engine.jobs import transfer
+from ntkbatch._engine.jobs.job import BlockSpec
 from ntkbatch._engine.jobs.transfer import Operand
 from ntkbatch._engine.planning.programs import Programs
 
 _SAMPLE_POSITIONS = ((0, 0), (0, 1), (0.5, 0.25), (1, 0.625))
+_EXACT_DATA = "data as given"
+"""Among the constants, since a store that lacks it must still open."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +57,8 @@ class Fingerprint:
         digest = _hash("\n".join(words))
         before = _constants(bounds)
         samples = [repr(value) for bound in bounds for value in _samples(bound)]
-        return cls(digest, samples, before).without_changing(bounds)
+        kept = cls(digest, samples, before).without_changing(bounds).constants
+        return cls(digest, samples, kept | _exact_data(bounds))
 
     def extended(self, settings: Mapping[str, object]) -> Self:
         """With more that tells two calls apart: arrays, networks and plain values."""
@@ -64,6 +68,7 @@ class Fingerprint:
         """What a function changes by running, such as a counter or a cache, is no constant."""
         now = _constants(bounds) if self.constants else {}
         changed = {path for path, text in self.constants.items() if now.get(path) != text}
+        changed.discard(_EXACT_DATA)
         items = tuple(f"{path}[{start}" for path in changed for start in "0123456789(")
         kept = {
             path: text
@@ -78,7 +83,12 @@ class Fingerprint:
         return np.array(list(map(complex, self.samples))).reshape(-1, len(_SAMPLE_POSITIONS))
 
     def difference(self, stored: "Fingerprint", dtype: np.dtype) -> str | None:
-        if self.digest != stored.digest or len(self.samples) != len(stored.samples):
+        exact = {each.constants.get(_EXACT_DATA) for each in (self, stored)} - {None}
+        if (
+            self.digest != stored.digest
+            or len(self.samples) != len(stored.samples)
+            or len(exact) > 1
+        ):
             return "other data, another network, or other arguments"
         for path, text in self.constants.items():
             if stored.constants.get(path, text) != text:
@@ -104,6 +114,19 @@ def _constants(bounds: Sequence[Bound]) -> dict[str, str]:
                 if not (constant is bound.call.function and isinstance(constant, KernelFunction)):
                     texts[f"{index}:{path}" if index else path] = _shown(constant)
     return texts
+
+
+def _exact_data(bounds: Sequence[Bound]) -> dict[str, str]:
+    """The digest is of the data in JAX's types, but an uncompiled function gets all their bits."""
+    digests: dict[int, str] = {}
+    words = [
+        digests.get(id(operand)) or digests.setdefault(id(operand), _digest(operand, spec))
+        for bound in bounds
+        if bound.tiled.job.untraceable
+        for spec, operand in zip(bound.tiled.job.inputs, bound.call.operands, strict=False)
+        if spec.dtype.itemsize > transfer.describe(operand).dtype.itemsize
+    ]
+    return {_EXACT_DATA: f"#{_hash(' '.join(words))[:24]}"} if words else {}
 
 
 def _shown(constant: object) -> str:
@@ -147,10 +170,10 @@ def _hash(text: str) -> str:
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
 
 
-def _digest(operand: Operand) -> str:
+def _digest(operand: Operand, given: BlockSpec | None = None) -> str:
     if isinstance(operand, jax.Array) and not isinstance(operand.dtype, np.dtype):
         operand = jax.random.key_data(operand)
-    spec = transfer.describe(operand)
+    spec = transfer.describe(operand) if given is None else given
     digest = hashlib.sha256(repr((spec.shape, spec.dtype.name)).encode())
     for window in transfer.slabs(spec.shape, spec.dtype.itemsize):
         part = np.asarray(transfer.read(operand, spec, window), spec.dtype)

@@ -170,3 +170,18 @@ def test_an_unfinished_store_of_format_2_resumes(path):
     assert_close(lazy[...], expected)
     assert len(kept) == 2
     assert kept == {file: file.stat().st_mtime_ns for file in kept}
+
+
+@pytest.mark.parametrize("shifted", ["x", "offsets"])
+def test_data_that_differ_only_beyond_float32_are_other_data(path, shifted):
+    def laplace(a, b, offsets):
+        return np.exp(-np.abs(np.asarray(a) - np.asarray(b).T + offsets[0] - offsets[1]) / 500)
+
+    def call():
+        return nb.batch(laplace, 6, 1, out=path)(given["x"], given["x"], given["offsets"])[...]
+
+    given = {"x": 1.7e9 + 1280.0 * np.arange(12)[:, None], "offsets": np.full(9, 1.7e9)}
+    assert_close(call(), call())
+    given[shifted][8] += 50
+    with pytest.raises(ValueError, match="other data"):
+        call()
