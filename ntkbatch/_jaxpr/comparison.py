@@ -13,6 +13,12 @@ from ntkbatch._core import compat
 from ntkbatch._jaxpr import equations, links
 
 _COUNTER = itertools.count()
+# The parameters of primitives that have nothing to do with the number of examples.
+_SETTINGS = (
+    *("fft_lengths", "k", "length", "lhs_dilation", "new_dtype", "padding", "reverse"),
+    *("rhs_dilation", "sizes", "window_dimensions", "window_strides", "y"),
+)
+_SLICING = "start_indices", "strides"
 
 
 def live(closed: ClosedJaxpr) -> Jaxpr:
@@ -77,7 +83,7 @@ def _unique() -> str:
 
 
 def outline(closed: ClosedJaxpr) -> list[Hashable]:
-    """The operations and constants of a jaxpr without its shapes.
+    """The operations of a jaxpr, with their operands and constants, but without its shapes.
 
     If it differs between two numbers of examples, the function uses the number, as in `x / len(x)`.
     What only rearranges entries is left out, and axes count from the end, since for one example JAX
@@ -88,19 +94,42 @@ def outline(closed: ClosedJaxpr) -> list[Hashable]:
 
 def _outline(jaxpr: Jaxpr, consts: Sequence[object]) -> Iterator[Hashable]:
     yield from map(_value, consts)
-    yield from (_value(atom.val) for atom in jaxpr.outvars if isinstance(atom, Literal))
+    sources: dict[object, Hashable] = {
+        var: index for index, var in enumerate((*jaxpr.constvars, *jaxpr.invars))
+    }
+    steps = itertools.count()
+
+    def read(atoms: Sequence[object]) -> tuple[Hashable, ...]:
+        return tuple(_value(x.val) if isinstance(x, Literal) else sources[x] for x in atoms)
+
     for eqn in jaxpr.eqns:
         name, params = eqn.primitive.name, eqn.params
-        if name not in links.REARRANGING:
-            yield name, params.get("y"), params.get("length")
-        yield from (_value(atom.val) for atom in eqn.invars if isinstance(atom, Literal))
-        yield from filter(None, params.get("start_indices", ()))
+        if name in links.REARRANGING:
+            sources[eqn.outvars[0]] = read(eqn.invars)[0]
+        else:
+            yield name, read(eqn.invars), tuple(map(params.get, _SETTINGS))
+            step = next(steps)
+            sources.update((var, (step, index)) for index, var in enumerate(eqn.outvars))
+        yield from _edges(eqn)
         if name in links.MIXING:
             # A sum over a constant array as long as the set is its size by another name.
             shape = equations.shapes_of(eqn.invars)[0]
             yield tuple((a - len(shape), shape[a]) for a in links.mixed_axes(name, params))
         for inner in equations.inner_jaxprs(params):
             yield from _outline(*inner)
+    yield read(jaxpr.outvars)
+
+
+def _edges(eqn: JaxprEqn) -> list[Hashable]:
+    """Where it cuts or pads the axes that it does not leave whole."""
+    name, params = eqn.primitive.name, eqn.params
+    if name == "pad":
+        return [config for config in params["padding_config"] if any(config)]
+    if name not in ("slice", "dynamic_slice"):
+        return []
+    before, after = (equations.shapes_of(atoms)[0] for atoms in (eqn.invars, eqn.outvars))
+    starts, strides = (params.get(key) or (None,) * len(after) for key in _SLICING)
+    return [(starts[a], size, strides[a]) for a, size in enumerate(after) if size != before[a]]
 
 
 def _value(constant: object) -> Hashable:

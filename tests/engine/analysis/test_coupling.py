@@ -82,6 +82,23 @@ def test_the_jaxpr_shows_what_no_example_would(statistic):
         jax.jit(tiled(lambda a, b: a @ b.T * statistic(a))).lower(X1, X2)
 
 
+BY_NUMBER = {
+    "operands": lambda a, u, v: u - v if len(a) > 5 else v - u,
+    "padding": lambda a, u, v: lax.pad(
+        u[..., None], 0.0, [(0, 0, 0)] * 2 + [(len(a) % 2, 1 - len(a) % 2, 0)]
+    ),
+    "stride": lambda a, u, v: jnp.stack([u, v, u * v], -1)[
+        ..., : 3 - (len(a) > 5) : 2 - (len(a) > 5)
+    ],
+}
+
+
+@pytest.mark.parametrize("name", BY_NUMBER)
+def test_the_number_of_examples_may_show_in_no_constant(name):
+    with pytest.raises(ValueError, match="cannot be computed in tiles"):
+        tiled(lambda a, b: BY_NUMBER[name](a, a @ b.T, a**2 @ b.T))(X1, X2)
+
+
 @pytest.mark.parametrize("traceable", [False, True])
 def test_a_verdict_on_some_data_is_not_kept_for_others(traceable):
     def scaled(a, b):
