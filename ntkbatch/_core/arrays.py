@@ -52,6 +52,30 @@ def in_memory(array: object) -> AnyArray:
     return loaded if loaded.dtype.isnative else loaded.astype(loaded.dtype.newbyteorder("="))
 
 
+def wraps_around(array: object, dtype: np.dtype | None = None) -> bool:
+    """Whether it is a NumPy array of integers that do not fit `dtype`, by default that of JAX."""
+    if not isinstance(array, np.ndarray | np.generic) or array.dtype.kind not in "iu":
+        return False
+    narrow = np.dtype(jax.dtypes.canonicalize_dtype(array.dtype) if dtype is None else dtype)
+    if narrow.itemsize >= array.dtype.itemsize or not array.size:
+        return False
+    limits = np.iinfo(narrow)
+    return bool(array.min() < limits.min or array.max() > limits.max)
+
+
+def require_no_wrapping(array: object, dtype: np.dtype | None = None) -> None:
+    if wraps_around(array, dtype):
+        raise OverflowError(
+            "An input holds integers that do not fit in JAX's 32 bits. Convert it to floating "
+            "point, or enable `jax_enable_x64`."
+        )
+
+
+def copied(tree: PyTree) -> PyTree:
+    """`tree` with copies of its NumPy arrays, which their owner may go on to change in place."""
+    return jax.tree.map(lambda x: np.array(x) if isinstance(x, np.ndarray) else x, tree)
+
+
 def as_data(value: object, name: str) -> AnyArray:
     """One array of numbers, in memory, such as labels. It may share the memory of `value`."""
     array = _as_numbers(value, name)

@@ -67,8 +67,8 @@ def taylor_expand(f: object, params: PyTree, degree: int) -> Callable[..., PyTre
         raise ValueError(f"`degree` must be at least 0, but is {degree}.")
     model = Model(f)
     caller, own = model.read()
-    # `Mixed` reads a Keras variable now. Kept as it is, the centre would move with the training.
-    centre = Mixed(caller.complete(params, own.tree())).tree()
+    # A Keras variable or a NumPy array, kept as it is, would move the centre with the training.
+    centre = arrays.copied(Mixed(caller.complete(params, own.tree()))).tree()
     structure: TreeDef
     olds, structure = jax.tree.flatten(centre)
     described = caller.describe(centre)

@@ -156,7 +156,7 @@ def empirical_ntk_vp_fn(
     network.require_weights()
     if _takes_rows(network, x1, x2, apply_fn_kwargs, programs):
         x1, x2 = rows.stacked(x1, x2)
-    data = Sets(x1, x2, apply_fn_kwargs)
+    network, data = arrays.copied((network, Sets(x1, x2, apply_fn_kwargs)))
 
     def product(network: Network, data: Sets, cotangents: object) -> object:
         network, (first, second) = sets.per_device(network, data), data.keyed()

@@ -13,11 +13,11 @@ Value = TypeVar("Value")
 
 
 def _loaded(leaf: object) -> object:
-    return (
-        leaf
-        if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
-        else arrays.as_data(leaf, "argument")
-    )
+    if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):
+        return leaf
+    array = arrays.as_data(leaf, "argument")
+    arrays.require_no_wrapping(array)
+    return array
 
 
 class Mixed(Node):

@@ -155,3 +155,19 @@ def test_each_remedy_works(advice):
     with pytest.raises((TypeError, ValueError), match=advice):
         mistake()
     assert remedy() is not None
+
+
+def test_arrays_that_are_kept_may_go_on_to_change():
+    w, x = np.ones(2, "float32"), np.eye(2, dtype="float32")
+    f_lin = nb.linearize(lambda w, x: x @ w**2, w)
+    product = nb.empirical_ntk_vp_fn(lambda w, x: x @ w**2, x, None, w)
+    w += 2
+    assert_close(f_lin(w, x), np.full(2, 1.0 + 2 * 2))
+    x *= 5
+    assert_close(product(np.ones(2)), np.full(2, 4.0))
+
+
+@pytest.mark.parametrize("door", ["empirical", "batched empirical", "product", "Monte Carlo"])
+def test_integers_are_never_wrapped_around(door):
+    with pytest.raises(OverflowError, match="floating point"):
+        DOORS[door][0](lambda x: np.full(x.shape, 2**40))

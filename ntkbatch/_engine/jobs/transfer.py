@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from ntkbatch._core import compat, sameness, symbolic
+from ntkbatch._core import arrays, compat, sameness, symbolic
 from ntkbatch._core.types import AnyArray, Shape
 from ntkbatch._engine.jobs.job import BlockSpec
 from ntkbatch._runtime import devices
@@ -56,13 +56,8 @@ def read(operand: Any, spec: BlockSpec, window: Window = ...) -> AnyArray:
     if not _is_on_host(operand):
         return operand if window is ... else sliced(operand, window)
     part = np.asarray(operand[window])
-    converted = part.astype(spec.dtype, copy=False)
-    if part.dtype.kind in "iu" and converted is not part and not np.array_equal(converted, part):
-        raise OverflowError(
-            f"An input holds integers that do not fit JAX's {spec.dtype}. Convert it to floating "
-            "point, or enable `jax_enable_x64`."
-        )
-    return converted
+    arrays.require_no_wrapping(part, spec.dtype)
+    return part.astype(spec.dtype, copy=False)
 
 
 def sliced(array: Sliceable, window: Window) -> AnyArray:
