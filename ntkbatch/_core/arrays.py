@@ -71,6 +71,11 @@ def require_no_wrapping(array: object, dtype: np.dtype | None = None) -> None:
         )
 
 
+def as_inexact(x: jax.Array) -> jax.Array:
+    """Integers and bools as floats, whose sums and products don't wrap around."""
+    return x if jnp.issubdtype(jnp.result_type(x), jnp.inexact) else x * 1.0
+
+
 def copied(tree: PyTree) -> PyTree:
     """`tree` with copies of its NumPy arrays, which their owner may go on to change in place."""
     return jax.tree.map(lambda x: np.array(x) if isinstance(x, np.ndarray) else x, tree)

@@ -107,7 +107,7 @@ class DotGeneral(Axial):
         return product.shape(shape, other)
 
     def _dot(self, x: Array, other: AnyArray | float) -> Array:
-        dtype = jnp.result_type(x, other)
+        dtype = jnp.result_type(x, other, 1.0)
         x, other = x.astype(dtype), jnp.asarray(other, dtype)
         lhs, rhs = (x, other) if self.lhs is None else (other, x)
         return lax.dot_general(

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ntkbatch._core import arguments, covariance
+from ntkbatch._core import arguments, arrays, covariance
 from ntkbatch._core.kernel import MATRICES
 from ntkbatch._core.types import Shape
 from ntkbatch._layers.combinators import is_several
@@ -130,7 +130,7 @@ class FanInSum(FanIn):
         pass
 
     def _forward(self, xs: Sequence[Array]) -> Array:
-        return functools.reduce(operator.add, xs)
+        return functools.reduce(operator.add, map(arrays.as_inexact, xs))
 
     def _describe(self, states: Sequence[KernelState], who: str) -> Changes:
         shifted = [i for i, k in enumerate(states) if not k.has_mean_zero]
@@ -180,7 +180,7 @@ class FanInProd(FanIn):
         pass
 
     def _forward(self, xs: Sequence[Array]) -> Array:
-        return functools.reduce(operator.mul, xs)
+        return functools.reduce(operator.mul, map(arrays.as_inexact, xs))
 
     def _describe(self, states: Sequence[KernelState], who: str) -> Changes:
         # A mean over channels of a product is the product of the means only if all factors but

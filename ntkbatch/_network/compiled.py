@@ -139,7 +139,7 @@ class CompiledCall:
         if isinstance(x, jax.Array | Kernel | wide.Words):
             return x
         # Narrower floats stay as they are until they have been compared with `mask_constant`.
-        narrow = x.dtype.kind == "f" and x.dtype.itemsize < self.dtype.itemsize
+        narrow = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < self.dtype.itemsize
         return np.asarray(x, x.dtype.newbyteorder("=") if narrow else self.dtype)
 
 

@@ -69,7 +69,7 @@ class Layer(KernelRule):
     ) -> Inputs:
         options.check_names("apply_fn", kwargs, ("mask_constant", "pattern", "rng"), self)
         examples = arrays.as_examples(inputs, "inputs", self._nesting(None) == 0)
-        examples = jax.tree.map(lambda x: jnp.asarray(arrays.in_memory(x)), examples)
+        examples = jax.tree.map(_loaded, examples)
         keywords = kwargs | {"mask_constant": options.checked_mask_constant(mask_constant)}
         return self._apply(params, examples, keywords, "")
 
@@ -98,6 +98,12 @@ class Layer(KernelRule):
             elif arrays.is_array(value) or value not in (parameter.default, (parameter.default,)):
                 shown.append(f"{name}={_show(value)}")
         return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def _loaded(x: object) -> Array:
+    """Integers stay so, for a user's embedding, unless JAX's would wrap around."""
+    array = arrays.in_memory(x)
+    return jnp.asarray(array, float if arrays.wraps_around(array) else None)
 
 
 def _show(value: object) -> str:

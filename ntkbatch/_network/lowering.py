@@ -46,14 +46,16 @@ def choose(layer: KernelRule, sources: States, options: KernelOptions, platform:
     outputs, readouts = _dry_run(chain, sources, options.requirements.foreign)
     inputs: list[KernelState] = jax.tree.leaves(sources)
     source, axes = inputs[0], {k.batch_axis for k in inputs}
+    layouts = {k.diagonal_spatial for k in jax.tree.leaves(outputs) if k.spatial}
     facts = Traits(
         backend="reference",
         reason="The reference rules were asked for.",
         example_axis=axes.pop() if len(axes) == 1 else None,
-        diagonal_spatial=any(k.diagonal_spatial for k in jax.tree.leaves(outputs) if k.spatial),
+        diagonal_spatial=any(layouts),
         compares_sets=source.context.compares_sets or options.requirements.foreign,
         obstacle=source.context.obstacle,
-        opaque=options.requirements.opaque,
+        # Outputs of two layouts have no one mirror image, so the engine must not assume any.
+        opaque=options.requirements.opaque or len(layouts) > 1,
     )
     if asked == "reference":
         return Lowering(facts, platform, sources)

@@ -5,6 +5,7 @@ import math
 import weakref
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ntkbatch._core.types import Device
@@ -49,7 +50,9 @@ def reach(data: object, axis: int | None, mask_constant: object) -> float | None
             x = np.asarray(x) if len(devices) == 1 and devices[0].platform == "cpu" else x
         if type(x) is not np.ndarray or not isinstance(mask_constant, float | None):
             return None
-        if x.dtype.kind != "f" or x.dtype.itemsize < 4 or not x.size:
+        x = x.astype(np.float32) if x.dtype == jnp.bfloat16 else x
+        # The squares of narrower types are well within the range of float32.
+        if x.dtype.itemsize < (4 if x.dtype.kind == "f" else 8) or not x.size:
             continue
         shown: np.ndarray | bool = True
         if mask_constant is not None:

@@ -147,3 +147,14 @@ def test_the_plan_of_a_network_that_is_fused_in_part_says_so(later):
     plan = nb.batch(network.kernel_fn, device_count=1).plan(np.ones((4, 3)), None, "ntk")
     assert plan.backend == "native+reference"
     assert f"from {type(later).__name__} at serial[1] on" in plan.reason
+
+
+def test_outputs_with_and_without_pairs_of_positions():
+    spread = stax.DotGeneral(rhs=np.array([0.2, 3.0]))
+    paired = stax.serial(stax.Flatten(), stax.Dense(1), spread, stax.Erf())
+    kernel_fn = stax.serial(
+        stax.FanOut(2), stax.parallel(stax.ConvLocal(1, (2,)), paired)
+    ).kernel_fn
+    found, whole = (f(X, None, "nngp") for f in (nb.batch(kernel_fn, 2, 1), kernel_fn))
+    for tiled, expected in zip(found, whole, strict=True):
+        assert_close(tiled, expected)

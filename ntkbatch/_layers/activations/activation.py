@@ -8,6 +8,7 @@ For (u, v) jointly Gaussian with variances q1, q2 and covariance K, the NNGP and
 import jax
 from jax import Array
 
+from ntkbatch._core import arrays
 from ntkbatch._core.hints import stored
 from ntkbatch._network.layer import Params
 from ntkbatch._network.state import Changes, KernelState, Scaled, spread
@@ -21,7 +22,7 @@ class Activation(Unary):
         raise NotImplementedError
 
     def _forward(self, params: Params, x: Array) -> Array:
-        return self._function(x)
+        return self._function(arrays.as_inexact(x))
 
     def _moments(self, cov: Array, q1: Array, q2: Array) -> tuple[Array, Array]:
         """E[f(u) f(v)] and E[f'(u) f'(v)]. The variances broadcast against `cov`."""
