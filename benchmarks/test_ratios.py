@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pytest
 import timing
-from workloads import FAMILIES, WORKLOADS, mlp
+from workloads import FAMILIES, WORKLOADS, cnn, mlp
 
 import ntkbatch as nb
 from ntkbatch import stax
@@ -106,6 +106,26 @@ def test_input_product(compare, backend):
     compare("kernel / input matmul alone", "dense", usual("dense", backend), product)
 
 
+DEPTHS = {
+    "dense": lambda depth: mlp("Relu", depth)(stax),
+    "flat": lambda depth: cnn("Relu", "Flatten", depth, dense=True)(stax),
+    "small_pooled": lambda depth: cnn("Relu", "GlobalAvgPool", depth, dense=True)(stax),
+}
+
+
+def over_depths(name, backend, depths):
+    grid = {"depth": depths}
+    return functools.partial(nb.sweep, DEPTHS[name], grid, backend=backend, progress=False)
+
+
+@families
+def test_depths(compare, name, backend):
+    sets = jax.device_put(FAMILIES[name].inputs(*(n // 2 for n in FAMILIES[name].size)))
+    every, deepest = (over_depths(name, backend, depths) for depths in (range(1, 21), [20]))
+    timing.finished(deepest, *sets)
+    compare("`sweep` of depths 1 to 20 / of 20 alone", name, (every, *sets), (deepest, *sets))
+
+
 @pytest.fixture
 def first_calls(benchmark, record, backend):
     """Times in turn the first calls of two functions, each made anew with nothing compiled."""
@@ -132,6 +152,16 @@ def test_depth(first_calls, backend):
         return lambda: timing.function(workload, backend)
 
     first_calls("first call, 1,000 layers / 10 layers", "dense", deep(1000), deep(10))
+
+
+@families
+def test_first_sweep_of_depths(first_calls, name, backend):
+    first_calls(
+        "first `sweep` of depths 1 to 20 / of 20 alone",
+        name,
+        lambda: over_depths(name, backend, range(1, 21)),
+        lambda: over_depths(name, backend, [20]),
+    )
 
 
 @families

@@ -50,7 +50,10 @@ class Backend(Protocol):
     def kernels(
         self, program: Program, x1: Array, x2: Array | None, *, ntk: bool, platform: str
     ) -> tuple[Array, Array | None]:
-        """The NNGP and, if `ntk`, the NTK, each (n1, n2). `x2=None` means `x1`."""
+        """The NNGP and, if `ntk`, the NTK, each (n1, n2). `x2=None` means `x1`.
+
+        If the program has readouts, they lie along a leading axis, with its own result last.
+        """
 
     def variances(self, program: Program, x: Array, *, platform: str) -> Array:
-        """The NNGP of each example with itself, (n,)."""
+        """The NNGP of each example with itself, (n,), for a program with no readouts."""

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 from ntkbatch._core.node import Node
 
@@ -49,6 +49,15 @@ class Traits(NamedTuple):
         return self._replace(backend=self.portable_backend, reason=reason, portable_backend=None)
 
 
+class Family(NamedTuple):
+    """Kernel functions that start alike, and one function that computes their start once."""
+
+    places: list[int]
+    """Those of its members among the functions that were offered, in the order of its results."""
+    function: "KernelFunction"
+    """Its results have a leading axis of members, if there are several."""
+
+
 class KernelFunction(Node, abc.ABC):
     """A kernel function that is symmetric, treats examples independently, and is a pytree.
 
@@ -91,6 +100,15 @@ class KernelFunction(Node, abc.ABC):
     def _packed(self, *args: object, **kwargs: object) -> "KernelFunction":
         """The same function with few leaves, for calls like this one on sets of any size."""
         return self
+
+    @classmethod
+    def _families(cls, functions: Sequence[Self], most: int) -> list[Family]:
+        """Functions of this class, in families of at most `most`. Each is in one."""
+        return [Family([place], function) for place, function in enumerate(functions)]
+
+    def _stands_in(self, last: Self, /, *args: object, **kwargs: object) -> bool:
+        """Whether a family's function can serve this call as well as its `last` member does."""
+        return False
 
 
 def takes_one_input(function: object) -> bool:

@@ -116,8 +116,8 @@ class _Sweep:
 
     def kernels(self) -> PyTree:
         """Those of all points, along one axis."""
-        count = len(self.functions)
-        if self._can_map and len(family.parts(self.functions, count)) == 1:
+        count, call = len(self.functions), (self.args, self.keywords)
+        if self._can_map and len(family.parts(self.functions, count, *call)) == 1:
             kernels = family.kernels(self.batched, self.functions, self.args, self.keywords)
         else:
             places = [] if compat.is_tracing() else _places(self.bound(0), count)
@@ -171,7 +171,8 @@ class _Sweep:
         self, add_one: Callable[[int, PyTree], None], add: Callable[[list[int], PyTree], None]
     ) -> None:
         """Hands over the kernels of a few points at a time, before the next are made."""
-        parts = family.parts(self.functions, self._points_at_once() if self._can_map else 1)
+        most = self._points_at_once() if self._can_map else 1
+        parts = family.parts(self.functions, most, self.args, self.keywords)
         # One bar is enough.
         batched = self.batched.with_options(progress=False) if len(parts) > 1 else self.batched
         shows = not compat.is_tracing() and self.batched.options.progress

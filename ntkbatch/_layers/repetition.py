@@ -60,6 +60,13 @@ class repeat(Layer):
     def _parts(self) -> tuple[Layer, ...]:
         return (self.layer,)
 
+    @property
+    def _passes(self) -> int:
+        return self.n
+
+    def _with_passes(self, count: int) -> Layer:
+        return self._replace(n=count)
+
     def _gains(self) -> Iterator[float]:
         once = list(self.layer._gains())
         yield from (*once, sum(once) * (self.n - 1))

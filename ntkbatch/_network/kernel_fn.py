@@ -1,17 +1,19 @@
 """A network's kernel function: checks a call, and finds the compiled one of its kind."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
 from ntkbatch._core import cache, compat, wide
-from ntkbatch._core.traits import KernelFunction, Traits
+from ntkbatch._core.traits import Family, KernelFunction, Traits
 from ntkbatch._core.types import PyTree, TreeDef
-from ntkbatch._network import inputs, lowering, rescaling
+from ntkbatch._network import inputs, lowering, rescaling, sharing
 from ntkbatch._network.compiled import CompiledCall, PackedNetwork
 from ntkbatch._network.inputs import Examples
 from ntkbatch._network.options import KernelOptions
+from ntkbatch._network.readouts import Readouts
 from ntkbatch._network.rule import KernelRule, requirements_of
 from ntkbatch._runtime.devices import device_of, has_float64
 
@@ -86,6 +88,24 @@ class KernelFn(KernelFunction):
     def _packed(self, *args: object, **kwargs: object) -> KernelFunction:
         network, call = self._bind(*args, **kwargs)
         return _Packed(network, cache.structure_of(self.layer), call.compiled.widens)
+
+    @classmethod
+    def _families(cls, functions: Sequence[Self], most: int) -> list[Family]:
+        return [
+            Family(places, cls(layer) if len(places) > 1 else functions[places[0]])
+            for places, layer in sharing.families([f.layer for f in functions], most)
+        ]
+
+    def _stands_in(self, last: Self, /, *args: object, **kwargs: object) -> bool:
+        assert isinstance(self.layer, Readouts)
+        try:
+            alone = last._read(*args, **kwargs)
+            if not {"nngp", "ntk"}.issuperset(alone.options.fields):
+                return False
+            together = self._read(*args, **kwargs)
+        except (TypeError, ValueError, NotImplementedError):
+            return False  # If a member is at fault, its own call says so in its own terms.
+        return self.layer.is_as_fast(together.compiled.lowering, alone.compiled.lowering)
 
     def _bind(self, *args: object, **kwargs: object) -> tuple[PackedNetwork, _Call]:
         """The call in a type that suits its data, and the hyperparameters packed for it."""

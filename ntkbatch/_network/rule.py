@@ -36,6 +36,15 @@ class KernelRule(Node):
     def _chain(self, place: str) -> Iterator[tuple["KernelRule", str]]:
         yield self, place
 
+    @property
+    def _passes(self) -> int:
+        """How many times in a row it applies the same layers."""
+        return 1
+
+    def _with_passes(self, count: int) -> "KernelRule":
+        """The same with another number of passes, which is at most its own."""
+        return self
+
     def _gains(self) -> Iterator[float]:
         """log2 of each factor by which it scales a variance, roughly. No hyperparameter is traced.
 

@@ -164,6 +164,19 @@ class Sum(Op):
         self._set(branches=branches)
 
 
+class Readout(Op):
+    """Leaves K and T as they are, and gives what `tail` makes of them as a further result.
+
+    It stands in no sum and in no other readout. Its tail leaves no spatial axes.
+    """
+
+    _children = ("tail",)
+    tail: Program
+
+    def __init__(self, tail: Program) -> None:
+        self._set(tail=tail)
+
+
 class Loop(Op):
     """`body`, which keeps the spatial shape, applied `count` times.
 

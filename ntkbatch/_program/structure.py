@@ -13,20 +13,30 @@ from ntkbatch._program import ops
 from ntkbatch._program.ops import Loop, Op, Program
 
 
-def walk(program: Program) -> Iterator[Op]:
-    """Every operation, at any depth of nesting."""
+def walk(program: Program, tails: bool = True) -> Iterator[Op]:
+    """Every operation, at any depth of nesting. `tails` includes those of readouts."""
     for op in program:
         yield op
         if isinstance(op, ops.Sum):
             for branch in op.branches:
                 yield from walk(branch)
         elif isinstance(op, Loop):
-            yield from walk(op.body)
+            yield from walk(op.body, tails)
+        elif isinstance(op, ops.Readout) and tails:
+            yield from walk(op.tail)
 
 
-def pools(program: Program) -> bool:
+def readouts(program: Program) -> int:
+    """How many results it gives beside its own."""
+    return sum(
+        op.count * readouts(op.body) if isinstance(op, Loop) else isinstance(op, ops.Readout)
+        for op in program
+    )
+
+
+def pools(program: Program, tails: bool = True) -> bool:
     """Whether `program` reads the covariance of two different positions."""
-    return any(isinstance(op, ops.AvgPool | ops.GlobalAvgPool) for op in walk(program))
+    return any(isinstance(op, ops.AvgPool | ops.GlobalAvgPool) for op in walk(program, tails))
 
 
 def last_pool(program: Program) -> int:
@@ -39,10 +49,10 @@ def activates_after_pool(program: Program) -> bool:
     pooled = False
     for op in program:
         activates = any(isinstance(o, ops.ABRelu | ops.Erf | ops.Pointwise) for o in walk((op,)))
-        pooled = pooled or pools((op,))
+        pooled = pooled or pools((op,), tails=False)
         if pooled and activates:
             return True
-    return False
+    return any(activates_after_pool(op.tail) for op in walk(program) if isinstance(op, ops.Readout))
 
 
 def spatial_after(program: Program, spatial: Shape) -> Shape:
@@ -66,6 +76,8 @@ def entries_visited(program: Program, spatial: Shape, full: bool = False) -> int
             count += sum(entries_visited(branch, spatial, both) for branch in op.branches)
         elif isinstance(op, Loop):
             count += op.count * entries_visited(op.body, spatial, both)
+        elif isinstance(op, ops.Readout):
+            count += entries_visited(op.tail, spatial)
         else:
             count += math.prod(spatial) ** (2 if both else 1)
         spatial = spatial_after((op,), spatial)
@@ -94,6 +106,8 @@ def fold(program: Program, spatial: Shape, dtype: np.dtype) -> Program:
             continue
         if isinstance(op, ops.Sum):
             folded.append(ops.Sum(tuple(fold(branch, spatial, dtype) for branch in op.branches)))
+        elif isinstance(op, ops.Readout):
+            folded.append(ops.Readout(fold(op.tail, spatial, dtype)))
         else:
             folded.append(jax.tree.map(lambda value: _cast(value, dtype), op))
         spatial = spatial_after((op,), spatial)

@@ -77,7 +77,7 @@ PLAIN = Value(ORDINARY, ORDINARY)
 class Table:
     """Written by taking programs through it whose leaves are their places among the coefficients.
 
-    Every branch of a sum must end in `Weights`.
+    Every branch of a sum, and every tail of a readout, must end in `Weights`.
     """
 
     def __init__(self, inputs: int, ntk: bool) -> None:
@@ -138,6 +138,9 @@ class Table:
                 for part in parts:
                     self.redirect(part, total.unit)
                 return total
+            case ops.Readout():
+                self.redirect(self.chain(op.tail, k, spatial, turn), ORDINARY)
+                return k
             case ops.Loop():
                 for index in range(op.count):
                     k = self.chain(op.body, k, spatial, (*turn, index))

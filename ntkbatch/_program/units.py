@@ -41,27 +41,34 @@ class Scale(NamedTuple):
 
 def squared(program: Program) -> Program:
     """A lowered network, for a call that needs no units."""
-    return tuple(
-        ops.Sum(tuple(map(squared, op.branches)))
-        if isinstance(op, ops.Sum)
-        else op.squared()
-        if isinstance(op, ops.Weights)
-        else op
-        for op in program
-    )
+
+    def convert(op: ops.Op) -> ops.Op:
+        match op:
+            case ops.Sum():
+                return ops.Sum(tuple(map(squared, op.branches)))
+            case ops.Readout():
+                return ops.Readout(squared(op.tail))
+        return op.squared() if isinstance(op, ops.Weights) else op
+
+    return tuple(map(convert, program))
 
 
 def with_conversions(program: Program) -> Program:
-    """A lowered network in which each branch of a sum ends in weights, which convert its unit."""
+    """A lowered network in which each branch and each tail ends in weights, to convert its unit."""
 
     def converted(branch: Program) -> Program:
         ends_well = branch and isinstance(branch[-1], ops.Weights)
         return with_conversions(branch if ends_well else (*branch, ops.scaling(1.0)))
 
-    return tuple(
-        ops.Sum(tuple(map(converted, op.branches))) if isinstance(op, ops.Sum) else op
-        for op in program
-    )
+    def convert(op: ops.Op) -> ops.Op:
+        match op:
+            case ops.Sum():
+                return ops.Sum(tuple(map(converted, op.branches)))
+            case ops.Readout():  # A step of its own, whose coefficient fits if the result does.
+                return ops.Readout(with_conversions((*op.tail, ops.scaling(1.0))))
+        return op
+
+    return tuple(map(convert, program))
 
 
 def are_needed(program: Program) -> bool:

@@ -8,6 +8,7 @@ from jax import Array
 from ntkbatch._backends.native import ffi_call, library, schedule
 from ntkbatch._backends.native.steps import UnsupportedError
 from ntkbatch._backends.protocol import Speed, Workload
+from ntkbatch._program import structure
 from ntkbatch._program.ops import Program
 from ntkbatch._runtime.devices import core_count
 
@@ -48,7 +49,9 @@ class NativeBackend:
             results = self._run(program, schedule.TRIANGLE, ntk, x1)
         else:
             results = self._run(program, schedule.RECTANGLE, ntk, x1, x2)
-        return results[0][0], results[1][0] if ntk else None
+        if not structure.readouts(program):
+            results = [result[0] for result in results]
+        return results[0], results[1] if ntk else None
 
     def variances(self, program: Program, x: Array, *, platform: str = "cpu") -> Array:
         return self._run(program, schedule.VARIANCES, False, x)[0][0, 0]

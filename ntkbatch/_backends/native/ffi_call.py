@@ -1,7 +1,7 @@
 """The call into the C++, as a JAX primitive.
 
 It takes sets of coefficients (sets, size) and flattened examples (n, features), and gives arrays
-(sets, n1, n2). A mapped axis joins one of those three, so `vmap` multiplies no scratch memory.
+(sets * outputs, n1, n2). A mapped axis joins one of those, so `vmap` multiplies no scratch memory.
 """
 
 import functools
@@ -19,7 +19,7 @@ from jax.interpreters import mlir
 from ntkbatch._backends.native import library
 from ntkbatch._backends.native.schedule import RECTANGLE, VARIANCES, Schedule
 from ntkbatch._core import compat
-from ntkbatch._core.types import AnyArray
+from ntkbatch._core.types import AnyArray, Shape
 
 
 class Request(NamedTuple):
@@ -44,14 +44,14 @@ def call(
     return _kernels_p.bind(*operands, schedule=schedule, request=request)
 
 
-def _shape(request: Request, *operands: Array | ShapedArray) -> tuple[int, int, int]:
+def _shape(schedule: Schedule, request: Request, *operands: Array | ShapedArray) -> Shape:
     coefficients, *inputs = operands
     rows = 1 if request.job == VARIANCES else inputs[0].shape[0]
-    return coefficients.shape[0], rows, inputs[-1].shape[0]
+    return coefficients.shape[0] * schedule.outputs, rows, inputs[-1].shape[0]
 
 
 def _abstract(*operands: ShapedArray, schedule: Schedule, request: Request) -> list[ShapedArray]:
-    shape = _shape(request, *operands)
+    shape = _shape(schedule, request, *operands)
     result = operands[0].update(shape=shape, weak_type=False, **_unsharded(operands[0]))
     return [result] * (request.wants_nngp + request.wants_ntk)
 
@@ -65,7 +65,7 @@ def _unsharded(aval: ShapedArray) -> dict[str, jax.sharding.Sharding]:
 
 def _through_ffi(*operands: Array, schedule: Schedule, request: Request) -> list[Array]:
     coefficients, x1, x2 = operands[0], operands[1], operands[-1]
-    shape, dtype = _shape(request, *operands), np.dtype(x1.dtype)
+    shape, dtype = _shape(schedule, request, *operands), np.dtype(x1.dtype)
     wanted = (request.wants_nngp, request.wants_ntk)
     if 0 in shape:
         return [jnp.zeros(shape, dtype)] * sum(wanted)
@@ -109,8 +109,9 @@ def _batched(
     else:
         axis = 2 if index and request.job == VARIANCES else index
         size, count, width = stack.shape
+        each = count if index else count * schedule.outputs
         results = [
-            result.reshape(*result.shape[:axis], size, count, *result.shape[axis + 1 :])
+            result.reshape(*result.shape[:axis], size, each, *result.shape[axis + 1 :])
             for result in run({index: stack.reshape(size * count, width)})
         ]
     return results, [axis] * len(results)

@@ -14,7 +14,7 @@ import numpy as np
 from ntkbatch._core import compat
 
 TARGET = "ntkbatch_kernels"
-_INTERFACE = 3
+_INTERFACE = 4
 _REINSTALL = "install ntkbatch again (`pip install --force-reinstall --no-deps --no-cache-dir ...`)"
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,16 @@ from ntkbatch._program import ops, unit_table, units
 RECTANGLE, TRIANGLE, VARIANCES = range(3)
 _LARGEST = 2**31 - 1
 _NOT_NEEDED = (-1, -1)
+# The tails of readouts hold their pooled cells all at once. More would outweigh a tile's scratch.
+_MOST_HELD = 2**15
+
+
+class _Reach(NamedTuple):
+    """The largest output offset that a stage must compute along each axis."""
+
+    own: Shape
+    joint: Shape
+    """With the needs of the stages that go on from its buffers."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -30,6 +41,8 @@ class Schedule:
     """How many cells one pair takes through steps."""
     products: int
     """How many products of inputs one pair needs."""
+    outputs: int
+    """How many results one set of coefficients gives."""
     dense: bool
     spatial: Shape
     places: ops.Program | None
@@ -78,39 +91,51 @@ def _schedule(structure: TreeDef, example_shape: Shape) -> Schedule:
     table = 1 + math.prod(spatial) * channels
     stage_rows: list[int] = []
     step_rows: list[int] = []
-    count = cells = products = 0
+    count = cells = products = held = 0
     for index, (stage, (pairs, selves)) in enumerate(zip(stages, reaches, strict=True)):
-        cyclic = [_is_cyclic(stage, axis, pairs[axis]) for axis in range(2)]
+        joined, resumes = [stages[place] for place in stage.joined], index != stage.joined[0]
+        if not resumes:
+            _check_joined(joined, pairs.joint)
+        widest = reaches[stage.joined[0]][0].joint
+        cyclic = [_is_cyclic(joined, axis, widest[axis]) for axis in range(2)]
         variances = -1
-        if index and _activates(stage):
+        if index and not resumes and any(map(_activates, joined)):
             variances, table = table, table + max(math.prod(stage.sizes), 2)
         entry = steps.Value(0, stage.sizes)
-        stage_rows += [count, count + len(stage.steps), stage.result.buffer, variances]
-        stage_rows += [*stage.sizes, *_spacing(stage, entry, pairs), *cyclic, *pairs, *selves]
+        stage_rows += [count, count + stage.tail, count + len(stage.steps), stage.result.buffer]
+        stage_rows += [stage.output, resumes, next((i for i in stage.joined if i > index), 0)]
+        stage_rows += [variances, *stage.sizes, *_spacing(stage, entry, pairs.joint), *cyclic]
+        stage_rows += [*pairs.joint, *selves.joint, *pairs.own, *selves.own]
         stage_rows += [stage.sink, stage.normalize_edges, *stage.pool[0], *stage.pool[1]]
         count += len(stage.steps)
-        cells += _cells(stage, entry, pairs)
-        products = products or cells * channels
-        for step in stage.steps:
+        loaded = 0 if resumes else _cells(stage, entry, pairs.joint)
+        cells, products = cells + loaded, products or loaded * channels
+        held += loaded if index and stages[index - 1].joined[-1] >= index else 0
+        for number, step in enumerate(stage.steps):
+            reach = pairs.joint if number < stage.tail else pairs.own
             step_rows += [step.source.buffer, step.addend, step.target, step.activation.code]
             step_rows += [*step.affine, step.gain, *step.parameters, table]
-            step_rows += [*_spacing(stage, step.source, pairs), *step.slides[0], *step.slides[1]]
+            step_rows += [*_spacing(stage, step.source, reach), *step.slides[0], *step.slides[1]]
             table += step.activation.columns * math.prod(s.outputs for s in step.slides)
-            cells += _cells(stage, step.source, pairs)
+            cells += _cells(stage, step.source, reach)
     if table > _LARGEST:
         raise UnsupportedError("One example has more activations than the native kernels index.")
+    if held > _MOST_HELD:
+        raise UnsupportedError("The native kernels cannot hold the pools of so many readouts.")
 
     work = min(cells + products // 16, _LARGEST)
-    header = [not spatial, channels, len(stages), count, reader.buffers, table, work]
+    header = [not spatial, channels, len(stages), count, reader.buffers, reader.outputs]
     leaves = tuple((leaf, shape) for leaf, (_, shape) in reader.leaves.items())
-    integers = np.array(header + stage_rows + step_rows, np.int32)
+    integers = np.array([*header, table, work, *stage_rows, *step_rows], np.int32)
     places = None
     if units.are_needed(program):
         places = structure.unflatten(
             first + np.arange(math.prod(shape)).reshape(shape)
             for _, (first, shape) in sorted(reader.leaves.items())
         )
-    return Schedule(integers, leaves, cells, products, not spatial, example_shape[:-1], places)
+    return Schedule(
+        integers, leaves, cells, products, reader.outputs, not spatial, example_shape[:-1], places
+    )
 
 
 def _flattens_first(program: ops.Program) -> bool:
@@ -123,45 +148,61 @@ def _activates(stage: Stage) -> bool:
     return any(step.activation != library.LINEAR for step in stage.steps)
 
 
-def _reaches(stages: list[Stage], to_the_end: bool) -> list[Shape]:
-    """The largest output offset that each stage must compute along each axis.
-
-    Unless `to_the_end`, only the variances that activations read are wanted.
-    """
-    reaches: list[Shape] = []
-    wanted: Shape | None = (0, 0) if to_the_end else None  # of the next stage's input
+def _reaches(stages: list[Stage], to_the_end: bool) -> list[_Reach]:
+    """Unless `to_the_end`, only the variances that activations read are wanted."""
+    reaches: list[_Reach] = []
+    joints: dict[int, Shape] = {}  # by the first of the joined stages
+    output = -1
     for stage in reversed(stages):
-        if wanted is None and not _activates(stage):
-            reaches.append(_NOT_NEEDED)
-            continue
-        reach = [0, 0]
-        for axis, slide in enumerate(stage.pool):
-            if wanted is not None and stage.sink != steps.MEAN_OF_DIAGONAL:
-                reach[axis] = slide.inputs - 1
-                if stage.sink == steps.POOL and not _wraps(stage, axis):
-                    reach[axis] = min(reach[axis], wanted[axis] * slide.stride + slide.size - 1)
-            if slide.wraps:
-                raise UnsupportedError("The native kernels have no AvgPool that wraps around.")
-        reaches.append(tuple(reach))
-        wanted = tuple(r * s for r, s in zip(reach, stage.result.strides, strict=True))
+        if stage.output != output:
+            output, wanted = stage.output, (0, 0) if to_the_end else None  # of the sink's output
+        joined = [stages[place] for place in stage.joined]
+        own = _own_reach(stage, joined, wanted)
+        joint = joints[stage.joined[0]] = tuple(map(max, own, joints.get(stage.joined[0], own)))
+        reaches.append(_Reach(own, joint))
+        if joint != _NOT_NEEDED:
+            wanted = (joint[0] * stage.result.strides[0], joint[1] * stage.result.strides[1])
     return reaches[::-1]
 
 
-def _wraps(stage: Stage, axis: int) -> bool:
-    return any(step.slides[axis].wraps for step in stage.steps)
+def _own_reach(stage: Stage, joined: list[Stage], wanted: Shape | None) -> Shape:
+    if wanted is None and not _activates(stage):
+        return _NOT_NEEDED
+    reach = [0, 0]
+    for axis, slide in enumerate(stage.pool):
+        if wanted is not None and stage.sink != steps.MEAN_OF_DIAGONAL:
+            reach[axis] = slide.inputs - 1
+            if stage.sink == steps.POOL and not _wraps(joined, axis):
+                reach[axis] = min(reach[axis], wanted[axis] * slide.stride + slide.size - 1)
+        if slide.wraps:
+            raise UnsupportedError("The native kernels have no AvgPool that wraps around.")
+    return tuple(reach)
 
 
-def _is_cyclic(stage: Stage, axis: int, reach: int) -> bool:
+def _check_joined(joined: list[Stage], reach: Shape) -> None:
+    """Joined stages visit the same offsets, and a stride would leave some out."""
+    for axis, far in enumerate(reach):
+        if far and len({stage.result.strides[axis] for stage in joined}) > 1:
+            raise UnsupportedError(
+                "Before a pool, the native kernels take no stride between two readouts."
+            )
+
+
+def _wraps(joined: list[Stage], axis: int) -> bool:
+    return any(step.slides[axis].wraps for stage in joined for step in stage.steps)
+
+
+def _is_cyclic(joined: list[Stage], axis: int, reach: int) -> bool:
     """Whether offsets count modulo the length. Raises if the steps would mix offsets either way."""
     if not reach:
         return False
-    if not stage.aligned[axis]:
+    if not joined[0].aligned[axis]:
         raise UnsupportedError(
             "Before a pool, the native kernels need the branches of a sum to have equal strides."
         )
-    if not _wraps(stage, axis):
+    if not _wraps(joined, axis):
         return False
-    for slide in (step.slides[axis] for step in stage.steps):
+    for slide in (step.slides[axis] for stage in joined for step in stage.steps):
         if slide.inputs != slide.outputs * slide.stride or slide.pads != slide.wraps:
             raise UnsupportedError(
                 "Before a pool, the native kernels cannot mix CIRCULAR with other padding, or with "

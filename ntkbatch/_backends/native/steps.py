@@ -75,13 +75,22 @@ class Step:
 
 @dataclasses.dataclass
 class Stage:
-    """Steps that keep offsets apart, then a sink that mixes them."""
+    """Steps that keep offsets apart, then a sink that mixes them.
+
+    A readout ends a stage too. After the stages of its tail, another goes on from the same buffers.
+    """
 
     sizes: Shape
     steps: list[Step]
     result: Value
     aligned: list[bool]
     """For each axis, whether the branches of every sum have the same stride."""
+    output: int
+    """The result of the program that it leads to."""
+    joined: list[int]
+    """The places of the stages that go on from each other's buffers, among them its own."""
+    tail: int = 0
+    """No other stage reads its steps from this one on."""
     sink: int = MEAN_OF_DIAGONAL
     pool: tuple[Slide, ...] = ()
     normalize_edges: bool = False
@@ -105,15 +114,27 @@ class Reader:
             )
         self.stages: list[Stage] = []
         self.buffers = 1
+        self.outputs = 0
         self.leaves: dict[int, tuple[int, Shape]] = {}
         """For each leaf in the order of their places: its first place, and its shape."""
         self._places = len(CONSTANTS)
+        self._busy: set[int] = set()
         self._spatial = bool(spatial)
-        self._begin((1, 1, *spatial)[-2:])
-        result = self._chain(_unrolled(program), self.stages[0].result, top=True)
-        self._end(result, MEAN_OF_DIAGONAL, None)
+        self._to_output(_unrolled(program), self._begin((1, 1, *spatial)[-2:]), kept=-1)
+
+    def _to_output(self, operations: Iterator[Unrolled], value: Value, kept: int) -> None:
+        self._end(self._chain(operations, value, kept, top=True), MEAN_OF_DIAGONAL, None)
         if self._spatial:
             raise UnsupportedError("The native kernels need Flatten or GlobalAvgPool at the end.")
+        self.outputs += 1
+
+    def _readout(self, tail: Iterator[Unrolled], value: Value) -> None:
+        stage, busy, spatial = self.stages[-1], set(self._busy), self._spatial
+        stage.tail = len(stage.steps)
+        self._to_output(tail, value, kept=value.buffer)
+        self._busy, self._spatial = busy, spatial
+        stage.joined.append(len(self.stages))
+        self.stages.append(Stage(stage.sizes, [], value, stage.aligned, self.outputs, stage.joined))
 
     def _locate(self, coefficients: object, counts: Shape, turn: int) -> tuple[int, ...]:
         """The places of a tree's leaves in a set of coefficients."""
@@ -126,8 +147,9 @@ class Reader:
 
     def _begin(self, sizes: Shape) -> Value:
         self._busy = {0}
-        self.stages.append(Stage(sizes, [], Value(0, sizes), [True, True]))
-        return self.stages[-1].result
+        value, joined = Value(0, sizes), [len(self.stages)]
+        self.stages.append(Stage(sizes, [], value, [True, True], self.outputs, joined))
+        return value
 
     def _end(self, result: Value, sink: int, pool: ops.AvgPool | None) -> None:
         stage = self.stages[-1]
@@ -145,9 +167,8 @@ class Reader:
         self.buffers = max(self.buffers, buffer + 1)
         return buffer
 
-    def _chain(self, operations: Iterator[Unrolled], value: Value, top: bool) -> Value:
-        """Within a branch, the input's buffer is kept for the other branches."""
-        kept = -1 if top else value.buffer
+    def _chain(self, operations: Iterator[Unrolled], value: Value, kept: int, top: bool) -> Value:
+        """The buffer `kept` is not overwritten: other branches read it, or what follows a tail."""
         open_step = None  # an affine step that the next activation can join
         for op, counts, turn in operations:
             previous, open_step = open_step, None
@@ -162,6 +183,8 @@ class Reader:
             elif isinstance(op, ops.Sum):
                 branches = [_unrolled(branch, counts, turn) for branch in op.branches]
                 value = self._sum(branches, value, kept)
+            elif isinstance(op, ops.Readout):
+                self._readout(_unrolled(op.tail, counts, turn), value)
             elif not isinstance(op, ops.AvgPool | ops.GlobalAvgPool | ops.Flatten):
                 raise _no_rule(op)
             elif self._spatial and not top:
@@ -202,9 +225,9 @@ class Reader:
 
     def _sum(self, branches: list[Iterator[Unrolled]], value: Value, kept: int) -> Value:
         stage = self.stages[-1]
-        total = self._chain(branches[0], value, top=False)
+        total = self._chain(branches[0], value, value.buffer, top=False)
         for branch in branches[1:]:
-            part = self._chain(branch, value, top=False)
+            part = self._chain(branch, value, value.buffer, top=False)
             for axis in range(2):
                 stage.aligned[axis] &= part.strides[axis] == total.strides[axis]
             spent = {total.buffer, part.buffer} - {value.buffer}

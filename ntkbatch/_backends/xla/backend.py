@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from ntkbatch._backends.protocol import Speed, Workload
 from ntkbatch._backends.xla import blocks, input_kernel
 from ntkbatch._backends.xla.block_state import BlockState
-from ntkbatch._backends.xla.interpreter import Pooled, run
+from ntkbatch._backends.xla.interpreter import Pooled, joined, results_of, run
 from ntkbatch._core import symbolic
 from ntkbatch._core.hints import vary_like
 from ntkbatch._core.types import Shape
@@ -59,7 +59,7 @@ def _kernels(
     n1, n2 = x1.shape[0], (x1 if x2 is None else x2).shape[0]
     if x2 is not None and not spatial and not symbolic.any_in((n1, n2)) and n2 < n1:
         # Without positions, it is the second examples that fill the vector lanes.
-        return jax.tree.map(jnp.transpose, _kernels(program, x2, x1, ntk, platform))
+        return jax.tree.map(jnp.matrix_transpose, _kernels(program, x2, x1, ntk, platform))
 
     pooled = None
     if structure.activates_after_pool(program):
@@ -74,17 +74,19 @@ def _kernels(
 
     def block(first: _Side, second: _Side) -> tuple[jax.Array, jax.Array | None]:
         pooled = jax.tree.map(_side_by_side, first[1], second[1])
-        state, _ = run(
+        state, _, read = run(
             program,
             input_kernel.initial(program, first[0], second[0], spatial, ntk, platform),
             pooled,
         )
         finite = _finite(first[0])[:, None] & _finite(second[0])[None, :]
+        results = joined([*read, results_of(state)])
         return jax.tree.map(
-            lambda k: jnp.where(finite, k[..., 0], jnp.nan), (state.nngp, state.ntk)
+            lambda k: jnp.where(finite[None], k, jnp.nan).reshape(*outputs, *finite.shape), results
         )
 
-    zeros = jnp.zeros((n1, n2), x1.dtype)
+    outputs = (count + 1,) if (count := structure.readouts(program)) else ()
+    zeros = jnp.zeros((*outputs, n1, n2), x1.dtype)
     blank = vary_like((zeros, zeros if ntk else None), (program, x1, x2))
     # Each block copies its inputs, which outweigh its pairs if it is long and thin.
     shape = blocks.block_shape(
@@ -108,7 +110,7 @@ def _alone(
 ) -> tuple[BlockState, Pooled]:
     one = jax.tree.map(lambda array: array[None], example)
     state = input_kernel.initial(program, one, None, spatial, ntk=False, platform=platform)
-    return run(program, state, None)
+    return run(program, state, None)[:2]
 
 
 def _side_by_side(first: jax.Array, second: jax.Array) -> jax.Array:

@@ -30,7 +30,7 @@ def over_pairs(
     blank: U,
     shape: tuple[int, int],
 ) -> U:
-    """`function(first, second)`, a tree of (n1, n2) arrays like `blank`, one block at a time.
+    """`function(first, second)`, a tree of (..., n1, n2) arrays like `blank`, block by block.
 
     If `second` is None it is `first`: blocks are then square, and those below the diagonal are
     mirror images. The last block along each side overlaps the one before it.
@@ -65,10 +65,11 @@ def over_pairs(
         top, left = corner(step)
 
         def place(matrix: jax.Array, part: jax.Array) -> jax.Array:
+            lead = (np.int32(0),) * (part.ndim - 2)
             if symmetric:
                 part = lax.cond(top == left, _symmetrized, lambda part: part, part)
-                matrix = lax.dynamic_update_slice(matrix, part.T, (left, top))
-            return lax.dynamic_update_slice(matrix, part, (top, left))
+                matrix = lax.dynamic_update_slice(matrix, part.mT, (*lead, left, top))
+            return lax.dynamic_update_slice(matrix, part, (*lead, top, left))
 
         return jax.tree.map(place, whole, jax.checkpoint(block, prevent_cse=False)(top, left)), None
 
@@ -100,4 +101,4 @@ def _rows(examples: T, start: jax.Array, size: int) -> T:
 
 def _symmetrized(block: jax.Array) -> jax.Array:
     # Not by selecting one triangle: on a CPU, jaxlib 0.10 takes minutes to compile that.
-    return block / 2 + block.T / 2
+    return block / 2 + block.mT / 2

@@ -142,7 +142,9 @@ def mirrored(spec: BlockSpec, diagonal_spatial: bool) -> BlockSpec:
     """`spec` with the permutation under which a kernel of a set with itself is unchanged."""
     if None in spec.axes:
         return spec
-    pairs = 1 if diagonal_spatial else len(spec.shape) // 2
-    order = np.arange(len(spec.shape))
-    order[: 2 * pairs] ^= 1
+    # The results of a family of networks have an axis before those of the examples.
+    lead = 1 if spec.axes == (1, 2) else 0
+    order = np.arange(len(spec.shape) - lead)
+    order[: 2 if diagonal_spatial else len(order) // 2 * 2] ^= 1
+    order = np.concatenate([np.arange(lead), lead + order])
     return dataclasses.replace(spec, mirror=tuple(order.tolist()))

@@ -33,18 +33,25 @@ struct Step {
 };
 
 // Steps that keep offsets apart, then a sink that mixes them.
+//
+// A readout ends a stage too, and the stages of its tail follow. After those, a stage `resumes` from
+// the buffers that the first one left. Stages that are joined so run together, offset by offset.
 struct Stage {
-  std::int32_t first_step, end_step, result;
+  std::int32_t first_step, tail_step, end_step;  // no other stage reads the steps from tail_step on
+  std::int32_t result;
+  std::int32_t output;         // the result of the call that it leads to
+  std::int32_t resumes, next;  // next is the stage that resumes from this one, or 0
   std::int32_t variances;  // the table of its input's variances, or -1 if no activation needs it
   std::int32_t in[2], spacing[2], cyclic[2];
   std::int32_t reach[2][2];  // by Pass and axis: the largest output offset needed, or -1 for none
+  std::int32_t own_reach[2][2];  // the same, without the needs of the stages that resume from it
   std::int32_t sink, normalize_edges;
   Slide pool[2];
 };
 
 struct Header {
   std::int32_t instruction_set, cores, job, wants_nngp, wants_ntk;
-  std::int32_t dense, channels, stages, steps, buffers;
+  std::int32_t dense, channels, stages, steps, buffers, outputs;
   std::int32_t table;  // per-example values that the pairs read
   std::int32_t work;   // cells that one pair takes through steps, capped
 };
@@ -58,7 +65,7 @@ struct Team {
 struct Call {
   const Header* header;
   Index n1, n2;
-  Index sets, set_size;  // coefficients are (sets, set_size), and results (sets, n1, n2)
+  Index sets, set_size;  // coefficients are (sets, set_size), and results (sets, outputs, n1, n2)
   const void *coefficients, *x1, *x2;
   void *nngp, *ntk, *scratch;
 };

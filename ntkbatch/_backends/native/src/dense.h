@@ -19,7 +19,7 @@ class Dense {
 
   struct Worker {
     V *gram, *near, *far;  // (kRows, kWide): K, and the squared chords to x2 and to -x2
-    V *nngp, *ntk;         // (kRows, kWide)
+    V *nngp, *ntk;         // (outputs, kRows, kWide)
     V* row_tables;         // (kRows / kL, table)
     V* variances;          // (buffers)
     DenseState<T, kWide>* states;
@@ -40,21 +40,24 @@ class Dense {
     strips_ = clamp(kPanelBytes / strip_bytes, 1, least(ceil_div(vectors, kWide), 16));
     wide_ = least(vectors, kWide);
     tall_ = least(kRows, ceil_div(sides_.n_rows, kTall) * kTall);
+    tile_ = tall_ * kWide;
 
     double steps = features_ / 16.0 + double(call.sets) * header_.steps;
     Index tiles = ceil_div(sides_.n_rows, kRows) * strips_;
     workers_ = workers_for(header_, (sides_.n_rows + kL) * steps * vectors, tiles);
 
     factors_ = arena_.take<Factors<T>>(sets_ * header_.steps);
-    faults_ = arena_.take<T>(sets_);
+    faults_ = arena_.take<T>(sets_ * header_.outputs);
     panel_ = arena_.take<V>(header_.job == kVariances ? 0 : strips_ * wide_ * features_);
     column_variances_ = arena_.take<V>(strips_ * kWide);
     column_tables_ = arena_.take<V>(sets_ * strips_ * table_ * kWide);
     worker_ = arena_.take<Worker>(workers_);
     for (int w = 0; w < workers_; ++w) {
       Worker worker;
-      V** tiles[] = {&worker.gram, &worker.near, &worker.far, &worker.nngp, &worker.ntk};
-      for (V** tile : tiles) *tile = arena_.take<V>(tall_ * kWide);
+      V** tiles[] = {&worker.gram, &worker.near, &worker.far};
+      for (V** tile : tiles) *tile = arena_.take<V>(tile_);
+      worker.nngp = arena_.take<V>(header_.wants_nngp * header_.outputs * tile_);
+      worker.ntk = arena_.take<V>(header_.wants_ntk * header_.outputs * tile_);
       worker.row_tables = arena_.take<V>(ceil_div(tall_, kL) * table_);
       worker.variances = arena_.take<V>(header_.buffers);
       worker.states = arena_.take<DenseState<T, kWide>>(header_.buffers * kTall);
@@ -71,7 +74,7 @@ class Dense {
       for (Index set = 0; set < live_sets_; ++set) {
         const T* values = static_cast<const T*>(call_.coefficients);
         values += (first_set_ + set) * call_.set_size;
-        faults_[set] = prepare(&header_, values, factors_ + set * header_.steps);
+        prepare(&header_, values, factors_ + set * header_.steps, faults_ + set * header_.outputs);
       }
       for (first_ = 0; first_ < sides_.n_columns; first_ += strips_ * kStrip) run_panel(team);
     }
@@ -133,7 +136,7 @@ class Dense {
         V last = record_dense(header_, factors_ + set * header_.steps, q,
                               column_table(set, strip) + v, kWide, worker.variances);
         if (header_.job != kVariances) continue;
-        T* out = sides_.nngp + (first_set_ + set) * sides_.set_stride + first;
+        T* out = sides_.nngp + (first_set_ + set) * sides_.matrix_size + first;
         for (Index lane = 0; lane < live; ++lane) {
           out[v * kL + lane] = last.v[0][lane] + faults_[set];
         }
@@ -164,12 +167,15 @@ class Dense {
         }
         recorded = set;
         for (Index r = 0; r < live; r += kTall) {
-          apply_layers(factors, r, least(kTall, live - r), column_table(set, strip), faults_[set],
-                       worker);
+          apply_layers(factors, r, least(kTall, live - r), column_table(set, strip),
+                       faults_ + set * header_.outputs, worker);
         }
-        Index offset = (first_set_ + set) * sides_.set_stride;
-        if (sides_.nngp) write(worker.nngp, sides_.nngp + offset, row, live, column, columns);
-        if (sides_.ntk) write(worker.ntk, sides_.ntk + offset, row, live, column, columns);
+        for (Index output = 0; output < header_.outputs; ++output) {
+          Index from = output * tile_;
+          Index to = ((first_set_ + set) * header_.outputs + output) * sides_.matrix_size;
+          if (sides_.nngp) write(worker.nngp + from, sides_.nngp + to, row, live, column, columns);
+          if (sides_.ntk) write(worker.ntk + from, sides_.ntk + to, row, live, column, columns);
+        }
       }
     }
   }
@@ -247,23 +253,32 @@ class Dense {
     return total * T(1.0 / features_);
   }
 
-  void apply_layers(const Factors<T>* factors, Index row, int rows, const V* column_table, T fault,
-                    const Worker& worker) const {
+  void apply_layers(const Factors<T>* factors, Index row, int rows, const V* column_table,
+                    const T* faults, const Worker& worker) const {
     using P = Pack<T, kWide>;
     const T* row_tables[kTall];
     for (int i = 0; i < rows; ++i) {
       Index r = row + i, at = r * kWide;
       row_tables[i] = worker.row_tables[r / kL * table_].lanes() + r % kL;
-      P k = P::load(worker.gram + at) + fault;  // 0 K carries a NaN into T.
+      P k = P::load(worker.gram + at);  // 0 K carries a NaN into T.
       worker.states[i] = {k, k * T(0), P::load(worker.near + at), P::load(worker.far + at)};
     }
-    const DenseState<T, kWide>* result =
-        (sides_.ntk ? run_dense<true, T, kWide>
-                    : run_dense<false, T, kWide>)(header_, factors, row_tables, column_table,
-                                                  worker.states, rows, kTall);
-    for (int i = 0; i < rows; ++i) {
-      result[i].k.store(worker.nngp + (row + i) * kWide);
-      result[i].t.store(worker.ntk + (row + i) * kWide);
+    auto run = sides_.ntk ? run_dense<true, T, kWide> : run_dense<false, T, kWide>;
+    for (int output = 0; output < header_.outputs; ++output) {  // Each has one stage.
+      const Stage& stage = stages_of(&header_)[output];
+      const int affine = last_affine_run(header_, stage);
+      run(header_, stage.first_step, affine, factors, row_tables, column_table, worker.states, rows,
+          kTall);
+      int buffer = affine < stage.end_step ? steps_of(&header_)[affine].source : stage.result;
+      for (int i = 0; i < rows; ++i) {
+        P k = worker.states[buffer * kTall + i].k, t = worker.states[buffer * kTall + i].t;
+        for (const Factors<T>* f = factors + affine; f < factors + stage.end_step; ++f) {
+          t = fma(t, f->w_var, fma(k, f->ntk_gain, f->ntk_bias)), k = fma(k, f->w_var, f->b_var);
+        }
+        Index at = output * tile_ + (row + i) * kWide;
+        if (sides_.nngp) (k + faults[output]).store(worker.nngp + at);
+        if (sides_.ntk) (t + faults[output]).store(worker.ntk + at);
+      }
     }
   }
 
@@ -302,7 +317,7 @@ class Dense {
   Sides<T> sides_;
   Arena arena_;
   Index features_, table_;
-  Index sets_, strips_, wide_, tall_;  // what the scratch holds at once
+  Index sets_, strips_, wide_, tall_, tile_;  // what the scratch holds at once
   int workers_;
   Index first_set_ = 0, live_sets_ = 0, first_ = 0;  // the sets and columns that it holds now
   Factors<T>* factors_;

@@ -99,12 +99,13 @@ NTKBATCH_INLINE void dense_step(const Factors<T>& f, const T* row, const Pack<T>
   if (Ntk) out.t = t;
 }
 
-// Takes `rows` states, in buffer 0, through every step. Buffers lie `stride` apart.
+// Takes `rows` states through the steps from `first` to `end`. Buffers lie `stride` apart.
 template <bool Ntk, class T, int N>
-const DenseState<T, N>* run_dense(const Header& header, const Factors<T>* factors,
-                                  const T* const* row_tables, const Pack<T>* columns,
-                                  DenseState<T, N>* states, int rows, int stride) {
-  for (int s = 0; s < header.steps; ++s, columns += kDenseColumns * N) {
+void run_dense(const Header& header, int first, int end, const Factors<T>* factors,
+               const T* const* row_tables, const Pack<T>* columns, DenseState<T, N>* states,
+               int rows, int stride) {
+  columns += Index{first} * kDenseColumns * N;
+  for (int s = first; s < end; ++s, columns += kDenseColumns * N) {
     const Step& step = steps_of(&header)[s];
     const Factors<T>& f = factors[s];
     with_rule(f.rule, [&](auto rule) NTKBATCH_ALWAYS {
@@ -116,7 +117,16 @@ const DenseState<T, N>* run_dense(const Header& header, const Factors<T>* factor
       }
     });
   }
-  return states + stages_of(&header)->result * stride;
+}
+
+// Where the affine steps that end a stage begin. No activation reads their angles.
+inline int last_affine_run(const Header& header, const Stage& stage) {
+  int s = stage.end_step;
+  for (; s > stage.tail_step; --s) {
+    const Step& step = steps_of(&header)[s - 1];
+    if (step.activation != kLinear || step.addend >= 0) break;
+  }
+  return s;
 }
 
 }  // namespace

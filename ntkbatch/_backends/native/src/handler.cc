@@ -122,7 +122,7 @@ const char* execute(const xla::CallFrame& frame) {
 }  // namespace
 
 // Raised whenever call.h changes; library.py refuses a library with another number.
-NTKBATCH_EXPORT int ntkbatch_interface() { return 3; }
+NTKBATCH_EXPORT int ntkbatch_interface() { return 4; }
 
 NTKBATCH_EXPORT const char* ntkbatch_instruction_set(int index) {
   return instruction_set(index).name;

@@ -282,12 +282,12 @@ struct ImageSteps {
     }
   }
 
-  // Takes buffer 0 through a stage's steps. With `record`, which is for an example against itself
-  // at offset 0, activations fill that table instead of reading one.
-  static const One* run_stage(const Header& header, const Stage& stage, const Factors<T>* factors,
-                              const Index* offset, One* const* buffers, One* line, Table table,
-                              Pack<T>* record_in) {
-    for (int s = stage.first_step; s < stage.end_step; ++s) {
+  // Runs a stage's steps up to `end`. With `record`, which is for an example against itself at
+  // offset 0, activations fill that table instead of reading one.
+  static void run_stage(const Header& header, const Stage& stage, int end,
+                        const Factors<T>* factors, const Index* offset, One* const* buffers,
+                        One* line, Table table, Pack<T>* record_in) {
+    for (int s = stage.first_step; s < end; ++s) {
       const Step& step = steps_of(&header)[s];
       const Factors<T>& f = factors[s];
       const One* in = buffers[step.source];
@@ -309,7 +309,6 @@ struct ImageSteps {
         }
       }
     }
-    return buffers[stage.result];
   }
 };
 

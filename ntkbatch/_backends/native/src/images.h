@@ -27,7 +27,8 @@ class Images {
 
   // What a vector of pairs holds while it runs.
   struct PairScratch {
-    Carry<T> carry;
+    Carry<T>* carries;  // one for each output
+    bool* doubtful;
     V *table1, *table2;  // its lanes' tables, gathered
   };
 
@@ -42,19 +43,18 @@ class Images {
     parts_ = header_.wants_ntk ? 3 : 1, kept_ = header_.wants_ntk ? 2 : 1;
     cells_ = Index{stages->in[0]} * stages->in[1], width_ = stages->in[1];
     for (int s = 0; s < header_.stages; ++s) {
-      Index size =
-          OffsetLayout(stages[s], kPairs, 0).length() * OffsetLayout(stages[s], kPairs, 1).length();
-      if (s) tensors_[s % 2] = most(tensors_[s % 2], size);
       tasks_ = most(tasks_, most(OffsetRange(stages[s], kPairs, 0).count,
                                  OffsetRange(stages[s], kPairs, 1).count));
     }
+    Index pooled = 0;
+    each_output([&](int, const Index* tensors) { pooled += tensors[0] + tensors[1]; });
     // With many offsets a pair costs far more than copying its tables, so any pairs can share a
     // vector. With one, a vector is one row against a vector of columns.
     gathers_ = tasks_ > 1;
     const bool selves = header_.job == kVariances;
     double pairs = double(sides_.n_rows) * sides_.n_columns / (header_.job == kTriangle ? 2 : 1);
     double vectors = gathers_ ? pairs / kL + 1 : pairs / kL + sides_.n_rows;
-    Index pair_bytes = (tensors_[0] + tensors_[1]) * kept_ * sizeof(V);
+    Index pair_bytes = pooled * kept_ * sizeof(V);
     if (gathers_ && !selves) pair_bytes += 2 * table_ * sizeof(V);
     Index thread_bytes = (header_.buffers * cells_ + width_) * parts_ * sizeof(V);
 
@@ -95,9 +95,9 @@ class Images {
         const Block& block = diagonal ? columns_ : rows_;
         gathers_ ? run_gathered(block, diagonal) : run_rows(block, diagonal);
         for (int w = 0; w < (together_ ? 1 : workers_); ++w) {
-          if (*scratches_[w].carry.doubtful)
+          if (*scratches_[w].doubtful)
             again.row = least(again.row, row), again.end_row = row + rows;
-          *scratches_[w].carry.doubtful = false;
+          *scratches_[w].doubtful = false;
         }
       }
       if ((ready = !again.end_row || !kMayRedo)) continue;
@@ -109,9 +109,25 @@ class Images {
   Region whole(Index set) const { return {set, 0, sides_.n_rows, 0, sides_.n_columns}; }
 
  private:
+  // Calls visit(output, the cells of the two tensors that its stages take turns with).
+  template <class Visit>
+  void each_output(Visit visit) const {
+    const Stage* stages = stages_of(&header_);
+    for (int output = 0, s = 0; output < header_.outputs; ++output) {
+      Index tensors[2] = {0, 0};
+      for (; s < header_.stages && stages[s].output == output; ++s) {
+        OffsetLayout down(stages[s], kPairs, 0), across(stages[s], kPairs, 1);
+        if (!s || stages[s].resumes) continue;
+        tensors[s % 2] = most(tensors[s % 2], down.length() * across.length());
+      }
+      visit(output, tensors);
+    }
+  }
+
   void carve() {
     const bool selves = header_.job == kVariances;
     factors_ = arena_.take<Factors<T>>(header_.steps);
+    faults_ = arena_.take<T>(header_.outputs);
     Index row_groups = selves ? 0 : least(groups_, ceil_div(sides_.n_rows, kL));
     rows_.tables = arena_.take<V>(row_groups * table_);
     row_values_ =
@@ -128,12 +144,17 @@ class Images {
       if (threads_) threads_[w] = thread;
       if (together_ && w) continue;
       PairScratch scratch;
-      for (int i = 0; i < 2; ++i) scratch.carry.tensors[i] = arena_.take<V>(tensors_[i] * kept_);
-      scratch.carry.totals = arena_.take<Total<T>>(1 + tasks_);
+      scratch.carries = arena_.take<Carry<T>>(header_.outputs);
+      each_output([&](int output, const Index* tensors) {
+        Carry<T> carry;
+        for (int i = 0; i < 2; ++i) carry.tensors[i] = arena_.take<V>(tensors[i] * kept_);
+        carry.totals = arena_.take<Total<T>>(kFirstTask + tasks_);
+        if (scratches_) scratch.carries[output] = carry;
+      });
       scratch.table1 = arena_.take<V>(gathers_ && !selves ? table_ : 0);
       scratch.table2 = arena_.take<V>(gathers_ && !selves ? table_ : 0);
-      scratch.carry.doubtful = arena_.take<bool>(1);
-      if (scratches_) scratches_[w] = scratch, *scratch.carry.doubtful = false;
+      scratch.doubtful = arena_.take<bool>(1);
+      if (scratches_) scratches_[w] = scratch, *scratch.doubtful = false;
     }
   }
 
@@ -142,7 +163,7 @@ class Images {
     arena_.reset(call_.scratch);
     carve();
     const Stored* coefficients = static_cast<const Stored*>(call_.coefficients);
-    fault_ = prepare(&header_, coefficients + set_ * call_.set_size, factors_);
+    prepare(&header_, coefficients + set_ * call_.set_size, factors_, faults_);
     rows_.first = -1;
   }
 
@@ -154,11 +175,13 @@ class Images {
   }
 
   template <bool Ntk, bool OneRow>
-  const Total<T>& run_stages(Tables<T, OneRow> table, V* record_in, Team* team, int worker) const {
+  const Carry<T>* run_stages(Tables<T, OneRow> table, V* record_in, Team* team, int worker) const {
     Pass pass = record_in && header_.job != kVariances ? kSelves : kPairs;
-    Stages<T, Ntk, OneRow> stages{
-        header_, factors_, table, pass, record_in, scratches_[worker].carry, threads_};
-    return stages.run(team, worker);
+    const PairScratch& scratch = scratches_[worker];
+    Stages<T, Ntk, OneRow> stages{header_,   factors_,        table,            pass,
+                                  record_in, scratch.carries, scratch.doubtful, threads_};
+    stages.run(team, worker);
+    return scratch.carries;
   }
 
   // Takes each example through the network against itself, as far as its table needs.
@@ -178,10 +201,10 @@ class Images {
 
       bool selves = header_.job == kVariances;
       const Total<T>& result =
-          run_stages<false, false>({table->lanes(), table}, table, team, worker);
+          run_stages<false, false>({table->lanes(), table}, table, team, worker)->totals[kMean];
       for (Index lane = 0; selves && lane < live; ++lane) {
-        sides_.nngp[set_ * sides_.set_stride + start + lane] =
-            result.k.v[0][lane] + fault.v[0][lane] + fault_;
+        sides_.nngp[set_ * sides_.matrix_size + start + lane] =
+            result.k.v[0][lane] + fault.v[0][lane] + *faults_;
       }
       if (!gathers_ && !selves && &block == &rows_) spread(table, live, group);
     });
@@ -197,20 +220,22 @@ class Images {
   template <bool OneRow>
   void run_vector(Tables<T, OneRow> table, const Block& block, const Index* rows,
                   const Index* columns, Index live, Team* team, int worker) const {
-    const Total<T>& result = sides_.ntk ? run_stages<true>(table, nullptr, team, worker)
-                                        : run_stages<false>(table, nullptr, team, worker);
-    V fault = table.load1(kPeakPlace) * T(0) + table.load2(kPeakPlace) * T(0) + fault_;
-    Stored* outputs[2] = {sides_.nngp, sides_.ntk};
-    for (int part = 0; part < 2; ++part) {
-      if (!outputs[part]) continue;
-      Stored* out = outputs[part] + set_ * sides_.set_stride;
-      V values = (part ? result.t : result.k) + fault;
+    const Carry<T>* carries = sides_.ntk ? run_stages<true>(table, nullptr, team, worker)
+                                         : run_stages<false>(table, nullptr, team, worker);
+    V fault = table.load1(kPeakPlace) * T(0) + table.load2(kPeakPlace) * T(0);
+    auto write = [&](const V& values, Stored* out) {
       for (Index lane = 0; lane < live; ++lane) {
         Index i = block.first + rows[lane], j = columns_.first + columns[lane];
         if (header_.job == kTriangle && j < i) continue;
         out[i * sides_.row_stride + j * sides_.column_stride] = values.v[0][lane];
         if (header_.job == kTriangle) out[j * sides_.row_stride + i] = values.v[0][lane];
       }
+    };
+    for (int output = 0; output < header_.outputs; ++output) {
+      const Total<T>& result = carries[output].totals[kMean];
+      Index at = (set_ * header_.outputs + output) * sides_.matrix_size;
+      if (sides_.nngp) write(result.k + (fault + faults_[output]), sides_.nngp + at);
+      if (sides_.ntk) write(result.t + (fault + faults_[output]), sides_.ntk + at);
     }
   }
 
@@ -280,12 +305,12 @@ class Images {
   const Header& header_;
   Sides<Stored> sides_;
   Arena arena_;
-  Index table_, groups_, parts_, kept_, cells_, width_, tensors_[2] = {0, 0}, tasks_ = 1;
+  Index table_, groups_, parts_, kept_, cells_, width_, tasks_ = 1;
   bool gathers_, together_;
   int workers_;
   Team* team_ = nullptr;
   Index set_ = 0;
-  T fault_ = 0;
+  T* faults_;
   Factors<T>* factors_;
   Block rows_, columns_;
   T* row_values_;

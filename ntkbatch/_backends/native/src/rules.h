@@ -78,61 +78,80 @@ struct BufferFlags {
   }
 };
 
-// Fills `factors` from one set of coefficients. Returns 0, or NaN if any of them is not finite.
-template <class T, class Stored>
-T prepare(const Header* header, const Stored* set, Factors<T>* factors) {
+// What the coefficients so far say of the values.
+template <class T>
+struct Known {
   BufferFlags acute{0};      // no covariance is negative
   BufferFlags vanishing{1};  // T is 0 wherever a variance is
-  T fault = 0;
-  for (int s = 0, stage = 0; s < header->steps; ++s) {
-    for (; stages_of(header)[stage].end_step <= s; ++stage) {
-      int result = stages_of(header)[stage].result;
-      acute = {acute.of(result)}, vanishing = {vanishing.of(result)};
-    }
-    const Step& step = steps_of(header)[s];
-    Factors<T>& f = factors[s];
-    double w_var = set[step.w_var], b_var = set[step.b_var], ntk_gain = set[step.ntk_gain];
-    double ntk_bias = set[step.ntk_bias], gain = set[step.gain], parameters[kMostParameters];
-    double sum = w_var + b_var + ntk_gain + ntk_bias + gain;
-    for (int i = 0; i < kMostParameters; ++i) sum += parameters[i] = set[step.parameters[i]];
-    fault += T(0 * sum);
+  T fault = 0;               // NaN if a coefficient is not finite
+};
 
-    bool stays_acute = acute.of_inputs(step) && w_var >= 0 && b_var >= 0;
-    // In the standard parameterization a parameter of variance 0 still adds to T.
-    bool vanishes =
-        b_var > 0 || (ntk_bias == 0 && (w_var > 0 ? vanishing.of_inputs(step) : ntk_gain == 0));
-    f.rule = kLinearRule;
-    if (step.activation == kRelu) {
-      double a = parameters[0], b = parameters[1], mean = (a * a + b * b) / 2;
-      double m_pi = mean > 0 ? (a - b) * (a - b) / (2 * mean) : 0, m = m_pi / kPi;
-      for (unsigned i = 0; i < sizeof f.angle / sizeof(T); ++i) {
-        f.angle[i] = m * Series<T>::kAngle[i];
-      }
-      for (unsigned i = 0; i < sizeof f.bend / sizeof(T); ++i) {
-        f.bend[i] = 2 * m * Series<T>::kBend[i];
-      }
-      f.m_pi = m_pi, gain *= mean;
-      f.rule = header->wants_ntk && !vanishes ? kGuardedRule : stays_acute ? kAcuteRule : kReluRule;
-      stays_acute |= a * b <= 0;
-    } else if (step.activation >= kListed) {
-      f.rule = Rule(kListedRule + (step.activation - kListed));
-      with_rule<kListedRule>(f.rule, [&](auto rule) {
-        using Activation = Listed<rule.kRule>;
-        static_assert(Activation::kParameters <= kMostParameters);
-        Constants constants = Activation::prepare(parameters);
-        gain *= constants.gain, f.steepest = constants.steepest;
-        for (int i = 0; i < kMostParameters; ++i) f.constants[i] = constants.values[i];
-        stays_acute &= Activation::kKeepsPositive;
-      });
-    }
-    acute.set(step.target, stays_acute), vanishing.set(step.target, vanishes);
+template <class T, class Stored>
+void prepare_step(const Header* header, const Step& step, const Stored* set, Known<T>& known,
+                  Factors<T>& f) {
+  auto& [acute, vanishing, fault] = known;
+  double w_var = set[step.w_var], b_var = set[step.b_var], ntk_gain = set[step.ntk_gain];
+  double ntk_bias = set[step.ntk_bias], gain = set[step.gain], parameters[kMostParameters];
+  double sum = w_var + b_var + ntk_gain + ntk_bias + gain;
+  for (int i = 0; i < kMostParameters; ++i) sum += parameters[i] = set[step.parameters[i]];
+  fault += T(0 * sum);
 
-    double per_tap = gain / (double(step.slide[0].size) * step.slide[1].size);
-    f.w_var = w_var * per_tap, f.ntk_gain = ntk_gain * per_tap;
-    f.b_var = b_var * gain, f.ntk_bias = ntk_bias * gain;
-    f.short_w_var = shortened<T>(w_var * per_tap, 64);
+  bool stays_acute = acute.of_inputs(step) && w_var >= 0 && b_var >= 0;
+  // In the standard parameterization a parameter of variance 0 still adds to T.
+  bool vanishes =
+      b_var > 0 || (ntk_bias == 0 && (w_var > 0 ? vanishing.of_inputs(step) : ntk_gain == 0));
+  f.rule = kLinearRule;
+  if (step.activation == kRelu) {
+    double a = parameters[0], b = parameters[1], mean = (a * a + b * b) / 2;
+    double m_pi = mean > 0 ? (a - b) * (a - b) / (2 * mean) : 0, m = m_pi / kPi;
+    for (unsigned i = 0; i < sizeof f.angle / sizeof(T); ++i) {
+      f.angle[i] = m * Series<T>::kAngle[i];
+    }
+    for (unsigned i = 0; i < sizeof f.bend / sizeof(T); ++i) {
+      f.bend[i] = 2 * m * Series<T>::kBend[i];
+    }
+    f.m_pi = m_pi, gain *= mean;
+    f.rule = header->wants_ntk && !vanishes ? kGuardedRule : stays_acute ? kAcuteRule : kReluRule;
+    stays_acute |= a * b <= 0;
+  } else if (step.activation >= kListed) {
+    f.rule = Rule(kListedRule + (step.activation - kListed));
+    with_rule<kListedRule>(f.rule, [&](auto rule) {
+      using Activation = Listed<rule.kRule>;
+      static_assert(Activation::kParameters <= kMostParameters);
+      Constants constants = Activation::prepare(parameters);
+      gain *= constants.gain, f.steepest = constants.steepest;
+      for (int i = 0; i < kMostParameters; ++i) f.constants[i] = constants.values[i];
+      stays_acute &= Activation::kKeepsPositive;
+    });
   }
-  return fault;
+  acute.set(step.target, stays_acute), vanishing.set(step.target, vanishes);
+
+  double per_tap = gain / (double(step.slide[0].size) * step.slide[1].size);
+  f.w_var = w_var * per_tap, f.ntk_gain = ntk_gain * per_tap;
+  f.b_var = b_var * gain, f.ntk_bias = ntk_bias * gain;
+  f.short_w_var = shortened<T>(w_var * per_tap, 64);
+}
+
+// Fills `factors` from one set of coefficients, and for each output a fault: 0, or NaN if a
+// coefficient that leads to it is not finite.
+template <class T, class Stored>
+void prepare(const Header* header, const Stored* set, Factors<T>* factors, T* faults) {
+  Known<T> known, kept;
+  for (int i = 0; i < header->stages; ++i) {
+    const Stage& stage = stages_of(header)[i];
+    auto take = [&](int first, int end) {
+      for (int s = first; s < end; ++s) {
+        prepare_step(header, steps_of(header)[s], set, known, factors[s]);
+      }
+    };
+    if (stage.resumes) known = kept;
+    take(stage.first_step, stage.tail_step);
+    if (stage.next) kept = known;
+    take(stage.tail_step, stage.end_step);
+    known.acute = {known.acute.of(stage.result)};
+    known.vanishing = {known.vanishing.of(stage.result)};
+    faults[stage.output] = known.fault;
+  }
 }
 
 // What pairs read of one example at an activation: sqrt(q / 2), then a listed one's own columns.

@@ -27,13 +27,19 @@ struct ThreadBuffers {
   Pack<T>* line;
 };
 
-// What one vector of pairs needs between stages.
+// The places in `Carry::totals`: the last mean, then the parts of the next.
+enum Part { kMean, kRecorded, kFirstTask };
+
+// What one vector of pairs needs between the stages that lead to one output.
 template <class T>
 struct Carry {
   Pack<T>* tensors[2];  // the sums of the last pool, and of the next
-  Total<T>* totals;     // that of the last mean, then one for each task of the next
-  bool* doubtful;       // set if an angle that a Relu reads may have been lost to rounding
+  Total<T>* totals;
 };
+
+inline bool reaches(const std::int32_t* reach, const Index* offset) {
+  return magnitude(offset[0]) <= reach[0] && magnitude(offset[1]) <= reach[1];
+}
 
 template <class T, bool Ntk, bool OneRow>
 class Stages {
@@ -48,23 +54,24 @@ class Stages {
   Tables<T, OneRow> table;
   Pass pass;
   V* record_in;  // the table to fill, if both sides are the same examples
-  Carry<T> carry;
+  const Carry<T>* carries;
+  bool* doubtful;  // set if an angle that a Relu reads may have been lost to rounding
   const ThreadBuffers<T>* threads;
 
-  // The final K and T. The team shares the offsets; with none, `worker` takes them all.
-  const Total<T>& run(Team* team, int worker) const {
+  // Leaves each output's K and T as its carry's mean. The team shares the offsets; with none,
+  // `worker` takes them all.
+  void run(Team* team, int worker) const {
     const Stage* stages = stages_of(&header);
-    if (Ntk && has_relu(header, 0) && nearly_scaled()) *carry.doubtful = true;
+    if (Ntk && has_relu(header, 0) && nearly_scaled()) *doubtful = true;
     V differ = T(1);
     for (int s = 1; Ntk && s < header.stages; ++s) {
       if (stages[s].variances < 0) continue;
       differ = difference();
       break;
     }
-    for (int s = 0; s < header.stages && stages[s].reach[pass][0] >= 0; ++s) {
-      run_stage(s, differ, team, worker);
+    for (int s = 0; s < header.stages; ++s) {
+      if (!stages[s].resumes && stages[s].reach[pass][0] >= 0) run_joined(s, differ, team, worker);
     }
-    return *carry.totals;
   }
 
  private:
@@ -96,69 +103,98 @@ class Stages {
   void doubt(const Stage& stage, const V& differ, const V& g, const V& least_g) const {
     if (any_less(if_less(T(0), differ, g - least_g, T(0)), T(0)) &&
         has_relu(header, stage.first_step)) {
-      *carry.doubtful = true;
+      *doubtful = true;
     }
   }
 
-  void run_stage(int s, const V& differ, Team* team, int worker) const {
+  // Calls visit(index, stage) for stage `s` and for those that resume from it.
+  template <class Visit>
+  NTKBATCH_INLINE void each_joined(int s, const Visit& visit) const {
+    do visit(s, stages_of(&header)[s]);
+    while ((s = stages_of(&header)[s].next));
+  }
+
+  // Where stage `s` leaves its pooled sums, or null if no stage reads any.
+  V* pooled_by(int s) const {
     const Stage& stage = stages_of(&header)[s];
-    const OffsetRange offsets[2] = {{stage, pass, 0}, {stage, pass, 1}};
+    if (stage.sink != kPool || (&stage)[1].reach[pass][0] < 0) return nullptr;
+    return carries[stage.output].tensors[(s + 1) % 2];
+  }
+
+  void run_joined(int first, const V& differ, Team* team, int worker) const {
+    const Stage& head = stages_of(&header)[first];
+    const OffsetRange offsets[2] = {{head, pass, 0}, {head, pass, 1}};
     const int outer = offsets[0].count < offsets[1].count, inner = 1 - outer;
     const Index tasks = offsets[outer].count;
-    V* output = carry.tensors[(s + 1) % 2];
-    bool pools = stage.sink == kPool, last = !pools || (&stage)[1].reach[pass][0] < 0;
 
     // Offsets whose pooled sums meet go to different rounds, so no two threads add to one cell.
     Index rounds = 1;
-    if (!last) {
+    each_joined(first, [&](int s, const Stage& stage) {
+      for (Index i = kRecorded; stage.sink != kPool && i < kFirstTask + tasks; ++i) {
+        carries[stage.output].totals[i] = {};
+      }
+      V* output = pooled_by(s);
+      if (!output) return;
       Index cells =
           OffsetLayout((&stage)[1], pass, 0).length() * OffsetLayout((&stage)[1], pass, 1).length();
       for_each(team, worker, team ? 8 : 1, [&](Index part, int) {
         Index parts = team ? 8 : 1, end = (part + 1) * cells / parts * kKept;
         for (Index i = part * cells / parts * kKept; i < end; ++i) output[i] = T(0);
       });
-      rounds = least(2 * stage.pool[outer].size - 1, tasks);
-      while (stage.cyclic[outer] && tasks % rounds) ++rounds;
-    }
+      rounds = most(rounds, least(2 * stage.pool[outer].size - 1, tasks));
+    });
+    while (head.cyclic[outer] && tasks % rounds) ++rounds;
 
-    auto visit = [&](const Index* offset, int w, V* record, Total<T>& sums) {
-      One* const* buffers = reinterpret_cast<One* const*>(threads[w].buffers);
-      One* line = reinterpret_cast<One*>(threads[w].line);
-      load(s, offset, differ, buffers[0], record);
-      const One* image =
-          Steps::run_stage(header, stage, factors, offset, buffers, line, table, record);
-      Extent y(stage.pool[0].in, offset[0], stage.cyclic[0]);
-      Extent x(stage.pool[1].in, offset[1], stage.cyclic[1]);
-      if (!pools) Sinks<T, Ntk>::add_up(image, y.length * x.length, sums);
-      if (last) return;
-      for (const Span& v : y) {
-        for (const Span& h : x)
-          Sinks<T, Ntk>::pool(stage, pass, image + v.start * x.length + h.start, x.length, v, h,
-                              output);
-      }
-    };
-
-    Total<T> total;
     const Index zero[2] = {0, 0};
-    if (record_in)
-      visit(zero, worker, record_in, total);  // The other offsets read what it records.
+    // The other offsets read what this one records.
+    if (record_in) run_offset(first, zero, differ, worker, record_in, kRecorded);
     for (Index round = 0; round < rounds; ++round) {
       Index count = ceil_div(tasks - round, rounds);
       for_each(team, worker, count, [&](Index task, int w) {
         // From the middle outwards: the largest images first, so that the threads end together.
         Index rank = (count - 1) / 2 + (task % 2 ? (task + 1) / 2 : -task / 2), offset[2];
-        Total<T> sums;
-        offset[outer] = offsets[outer].first + round + rank * rounds;
+        Index row = round + rank * rounds;
+        offset[outer] = offsets[outer].first + row;
         for (Index i = 0; i < offsets[inner].count; ++i) {
           offset[inner] = offsets[inner].first + i;
-          if (!record_in || offset[0] || offset[1]) visit(offset, w, nullptr, sums);
+          if (record_in && !offset[0] && !offset[1]) continue;
+          run_offset(first, offset, differ, w, nullptr, kFirstTask + row);
         }
-        if (!pools) carry.totals[1 + rank] = sums;
       });
     }
-    if (pools) return;
-    for (Index task = 0; task < tasks; ++task) total += carry.totals[1 + task];
-    *carry.totals = total;
+    each_joined(first, [&](int, const Stage& stage) {
+      if (stage.sink == kPool) return;
+      Total<T>*totals = carries[stage.output].totals, total = totals[kRecorded];
+      for (Index task = 0; task < tasks; ++task) total += totals[kFirstTask + task];
+      totals[kMean] = total;
+    });
+  }
+
+  // Takes one offset through joined stages and into their sinks. Means are added up in `part`.
+  void run_offset(int first, const Index* offset, const V& differ, int worker, V* record,
+                  Index part) const {
+    One* const* buffers = reinterpret_cast<One* const*>(threads[worker].buffers);
+    One* line = reinterpret_cast<One*>(threads[worker].line);
+    load(first, offset, differ, buffers[0], record);
+    each_joined(first, [&](int s, const Stage& stage) {
+      if (!reaches(stage.reach[pass], offset)) return;
+      bool sinks = reaches(stage.own_reach[pass], offset);
+      Steps::run_stage(header, stage, sinks ? stage.end_step : stage.tail_step, factors, offset,
+                       buffers, line, table, record);
+      if (!sinks) return;
+      const One* image = buffers[stage.result];
+      Extent y(stage.pool[0].in, offset[0], stage.cyclic[0]);
+      Extent x(stage.pool[1].in, offset[1], stage.cyclic[1]);
+      if (stage.sink != kPool) {
+        Sinks<T, Ntk>::add_up(image, y.length * x.length, carries[stage.output].totals[part]);
+      } else if (V* output = pooled_by(s)) {
+        for (const Span& v : y) {
+          for (const Span& h : x)
+            Sinks<T, Ntk>::pool(stage, pass, image + v.start * x.length + h.start, x.length, v, h,
+                                output);
+        }
+      }
+    });
   }
 
   void load(int s, const Index* offset, const V& differ, One* image, V* record) const {
@@ -214,7 +250,7 @@ class Stages {
 
   void load_mean(const Stage& stage, const V& differ, One& cell, V* record) const {
     const Stage& before = (&stage)[-1];
-    const Total<T>& sum = *carry.totals;
+    const Total<T>& sum = carries[stage.output].totals[kMean];
     double pixels = double(before.pool[0].in) * before.pool[1].in;
     T scale = 1 / (before.sink == kMeanOfAll ? pixels * pixels : pixels);
     V g = sum.g;
@@ -242,7 +278,7 @@ class Stages {
                    Index stride) const {
     const Stage &stage = stages_of(&header)[s], &before = (&stage)[-1];
     OffsetLayout down(stage, pass, 0), across(stage, pass, 1);
-    const V* from = carry.tensors[s % 2];
+    const V* from = carries[stage.output].tensors[s % 2];
     from += place(down, across, v.offset / down.spacing, h.offset / across.spacing) * kKept;
     auto weight = [&](int axis, const Span& span, Index i) {
       const Slide& slide = before.pool[axis];

@@ -113,7 +113,7 @@ NTKBATCH_INLINE void untranspose(const Pack<T>* from, Index stride, Index live, 
 template <class T>
 struct Sides {
   const T *rows, *columns;
-  Index n_rows, n_columns, row_stride, column_stride, set_stride;
+  Index n_rows, n_columns, row_stride, column_stride, matrix_size;
   T *nngp, *ntk;  // null if not wanted
 
   explicit Sides(const Call& call) {
@@ -123,7 +123,7 @@ struct Sides {
     n_rows = swap ? call.n2 : call.n1, n_columns = swap ? call.n1 : call.n2;
     row_stride = swap ? 1 : call.n2, column_stride = swap ? call.n2 : 1;
     if (call.header->job == kVariances) n_rows = 1;
-    set_stride = n_rows * n_columns;
+    matrix_size = n_rows * n_columns;
     nngp = call.header->wants_nngp ? static_cast<T*>(call.nngp) : nullptr;
     ntk = call.header->wants_ntk ? static_cast<T*>(call.ntk) : nullptr;
   }
