@@ -46,16 +46,19 @@ def left_out(shift):
     return np.vstack([regression.posterior("ntk", X[k], Y[k], X[~k], shift)[0] for k in others])
 
 
-@pytest.mark.parametrize("side", [3, 4, 150])
-def test_one_factorization_serves_every_shift(side):
-    a, y, added = examples(side, 2).astype(float), examples(side, 3).astype(float), [1e-9, 0.1, 2]
-    solved = shifts.solve(a @ a.T, np.array(added), y, 1e-6, True)
-    assert solved.sound.tolist() == [False, True, True]
-    for index in (1, 2):
-        inverse = np.linalg.inv(a @ a.T + added[index] * np.eye(side))
-        assert np.allclose(solved.weights[index], inverse @ y, 1e-9)
-        assert np.allclose(solved.inverse_diagonals[index], inverse.diagonal(), 1e-9)
-        assert np.isclose(solved.log_determinants[index], -np.linalg.slogdet(inverse)[1], 1e-9)
+@pytest.mark.parametrize("columns", [1, 3])
+@pytest.mark.parametrize("side", [1, 16, 17, 48, 150])
+def test_one_factorization_serves_every_shift(side, columns):
+    a, y = examples(side, side // 3).astype(float), examples(side, columns).astype(float)
+    noise = np.arange(side) % 2 * np.float64(side < 20)
+    reduced = shifts.Reduced(a @ a.T, noise, y)
+    assert not reduced.is_definite(-np.linalg.eigvalsh(a @ a.T + np.diag(noise))[0] - 1e-9)
+    for shift in (1e-3, 2):
+        inverse = np.linalg.inv(a @ a.T + np.diag(noise + shift))
+        weights, log_determinant, diagonal = reduced.solve(shift, True)
+        assert np.allclose(weights, inverse @ y, 1e-7, 1e-7) and reduced.is_definite(shift)
+        assert np.allclose(diagonal, inverse.diagonal(), 1e-8)
+        assert np.isclose(log_determinant, -np.linalg.slogdet(inverse)[1], 1e-8)
 
 
 @pytest.mark.parametrize("solver", ["auto", "cg"])
@@ -203,7 +206,7 @@ def test_any_number_of_points_keeps_to_the_limit():
     with logged_plans() as plans:
         found = search({"W_std": np.linspace(1, 2, 40)}, x, y, diag_reg=0.1, memory_limit=limit)
     assert "factorized once" in found.reason and len(plans) > 5
-    assert max(plan.peak_bytes for plan in plans) + shifts.peak_bytes(200, 2, 1) < limit
+    assert max(plan.peak_bytes for plan in plans) + shifts.peak_bytes(200, 2, True) < limit
     assert_close(
         found.scores,
         np.full((40, 1), predict.leave_one_out_error(mlp_ntk(x), y, diag_reg=0.1)),

@@ -1,65 +1,148 @@
 """(K + λ I)⁻¹ y for many λ, from one factorization.
 
-K = Q T Qᵀ with T tridiagonal, which is the first and cheaper part of finding eigenvectors (Golub
-and Van Loan, "Matrix Computations", 8.3.1). A shift changes only T, whose own factors take O(n).
-It runs on the host, in float64 and in place.
+K = Q T Qᵀ with T block tridiagonal (Bischof, Lang and Sun 2000, "A framework for symmetric band
+reduction"). A shift changes only T, whose own factors take O(n). The reduction is all matrix
+products, and so several times faster than one to tridiagonal form or to eigenvectors.
+
+It runs on the host, in float64. Every array is in Fortran's order with the examples along its
+columns, so that BLAS changes a range of them in place. Only SciPy's BLAS is used: the threads of
+NumPy's would compete with its own.
 """
 
+import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import blas, lapack
 
-LEAST_SIDE = 3
 
-
-class Solutions(NamedTuple):
-    """Each array has a leading axis of shifts."""
-
-    sound: np.ndarray
-    """Whether the least eigenvalue is above the floor. If not, the rest means nothing."""
+class Solution(NamedTuple):
     weights: np.ndarray
-    log_determinants: np.ndarray
-    inverse_diagonals: np.ndarray | None
+    log_determinant: float
+    inverse_diagonal: np.ndarray | None
 
 
-def peak_bytes(side: int, columns: int, shifts: int) -> int:
-    """With the matrix itself."""
-    return 8 * side * (side + 128 + 4 * shifts * (columns + 2))
+class _Block(NamedTuple):
+    """A block row of the Cholesky factor of T + λ I."""
+
+    left: np.ndarray | None
+    diagonal: np.ndarray
 
 
-def solve(
-    matrix: np.ndarray, shifts: np.ndarray, y: np.ndarray, floor: float, with_diagonals: bool
-) -> Solutions:
-    """For a symmetric `matrix` of float64, which is overwritten."""
-    from scipy.linalg import lapack  # It takes a tenth of a second to import.
-
-    side, work = len(matrix), 64 * max(len(matrix), len(shifts) * y.shape[1]) + 2**13
-    packed, main, off, tau, _ = lapack.dsytrd(matrix.T, lower=1, lwork=work, overwrite_a=1)
-    # Q leaves the first row alone. Its reflectors are those of a QR that starts one entry on.
-    reflectors = packed.ravel("F")[1 : 1 + side * (side - 1)].reshape((side, side - 1), order="F")
-
-    def times_q(b: np.ndarray, transpose: str) -> np.ndarray:
-        return np.vstack([b[:1], lapack.dormqr("L", transpose, reflectors, tau, b[1:], work)[0]])
-
-    sound = np.array([lapack.dpttrf(main + shift - floor, off)[2] == 0 for shift in shifts])
-    pivots, below = np.ones((len(shifts), side)), np.zeros((len(shifts), side - 1))
-    rotated, solved = times_q(y, "T"), np.zeros((side, len(shifts), y.shape[1]))
-    for index in np.flatnonzero(sound):
-        pivots[index], below[index], _ = lapack.dpttrf(main + shifts[index], off)
-        solved[:, index] = lapack.dpttrs(pivots[index], below[index], rotated)[0]
-    weights = times_q(solved.reshape(side, -1), "N").reshape(solved.shape).swapaxes(0, 1)
-    diagonals = None
-    if with_diagonals:
-        q = lapack.dorghr(packed, tau, lwork=work, overwrite_a=1)[0]
-        diagonals = _inverse_diagonals(q, pivots, below)
-    return Solutions(sound, weights, np.log(pivots).sum(1), diagonals)
+def peak_bytes(side: int, columns: int, with_diagonals: bool) -> int:
+    """Half the matrix, a dozen block rows, the right sides and, for inverse diagonals, Q."""
+    return 4 * side**2 + 8 * side * (12 * _width(side) + 4 * columns + side * with_diagonals)
 
 
-def _inverse_diagonals(q: np.ndarray, pivots: np.ndarray, below: np.ndarray) -> np.ndarray:
-    """With T + λ I = L D Lᵀ, they are the squared lengths of the columns of D^(-1/2) L⁻¹ Qᵀ."""
-    row = np.tile(q[:, 0], (len(pivots), 1))
-    total = row**2 / pivots[:, :1]
-    for column, pivot, step in zip(q.T[1:], pivots.T[1:], below.T, strict=True):
-        row = column - step[:, None] * row
-        total += row**2 / pivot[:, None]
-    return total
+def _width(side: int) -> int:
+    """Wider blocks make faster products, and more work for each shift."""
+    return min(max(16 * round(math.sqrt(side) / 11), 16), 128)
+
+
+class Reduced:
+    """A symmetric `matrix` plus the diagonal `noise`, and the right sides `y`."""
+
+    def __init__(self, matrix: np.ndarray, noise: np.ndarray, y: np.ndarray) -> None:
+        side, width = len(matrix), _width(len(matrix))
+        self._spans = [slice(at, min(at + width, side)) for at in range(0, side, width)]
+        # The upper triangle. Each block row gives way to its reflectors.
+        rows = [np.array(matrix[s.start :, s].T, np.float64, order="F") for s in self._spans]
+        for row, span in zip(rows, self._spans, strict=True):
+            np.fill_diagonal(row, row.diagonal() + np.broadcast_to(noise, side)[span])
+        self._diagonal: list[np.ndarray] = []
+        self._below: list[np.ndarray] = []
+        self._reflectors: list[tuple[np.ndarray, np.ndarray]] = []
+        while rows:
+            row = rows.pop(0)
+            self._diagonal.append(row[:, :width].copy("F"))
+            if rows:
+                self._eliminate(row[:, width:].T, rows)
+        self._y = self._times_q(np.array(y.T, np.float64, order="F"))
+        self._q: np.ndarray | None = None
+
+    def is_definite(self, shift: float) -> bool:
+        return self._factor(shift) is not None
+
+    def solve(self, shift: float, with_diagonal: bool) -> Solution:
+        """For a shift that `is_definite`."""
+        factor = self._factor(shift)
+        assert factor is not None
+        blocks = list(self._forward(factor, self._y))
+        for index in reversed(range(len(blocks))):
+            if index + 1 < len(blocks):
+                _add(blocks[index], -1, blocks[index + 1], factor[index + 1].left)
+            blocks[index] = blas.dtrsm(1, factor[index].diagonal, blocks[index], side=1, lower=1)
+        weights = self._times_q(np.asfortranarray(np.hstack(blocks)), transposed=True).T
+        log_determinant = 2 * sum(np.log(block.diagonal.diagonal()).sum() for block in factor)
+        return Solution(weights, log_determinant, self._inverse(factor) if with_diagonal else None)
+
+    def _eliminate(self, column: np.ndarray, rest: list[np.ndarray]) -> None:
+        """Makes a block `column` triangular by H = I - V S Vᵀ, and the `rest` into Hᵀ A H."""
+        rank = min(column.shape)
+        packed, s, _ = lapack.dgeqrt(rank, column)
+        self._below.append(np.triu(packed[:rank]))
+        v = np.asfortranarray(packed[:, :rank].T)
+        v[:, :rank] = np.triu(v[:, :rank], 1) + np.eye(rank)
+        self._reflectors.append((v, np.asfortranarray(np.triu(s))))
+        u, w = blas.dtrmm(1, s, v, trans_a=1), np.zeros_like(v)
+        spans = [slice(v.shape[1] - r.shape[1], v.shape[1] - r.shape[1] + len(r)) for r in rest]
+        for row, span in zip(rest, spans, strict=True):
+            _add(w[:, span.start :], 1, u[:, span], row)
+            if span.stop < v.shape[1]:
+                _add(w[:, span], 1, u[:, span.stop :], row[:, len(row) :], trans_b=1)
+        _add(w, -0.5, blas.dgemm(1, w, u, trans_b=1), v)
+        first, second = (np.asfortranarray(np.vstack(pair)) for pair in ((v, w), (w, v)))
+        for row, span in zip(rest, spans, strict=True):
+            _add(row, -1, first[:, span], second[:, span.start :], trans_a=1)
+
+    def _times_q(self, b: np.ndarray, transposed: bool = False) -> np.ndarray:
+        """b Q or b Qᵀ, in place."""
+        for v, s in self._reflectors[:: -1 if transposed else 1]:
+            part = b[:, -v.shape[1] :]
+            along = blas.dgemm(1, part, v, trans_b=1)
+            _add(part, -1, blas.dtrmm(1, s, along, side=1, trans_a=transposed), v)
+        return b
+
+    def _factor(self, shift: float) -> list[_Block] | None:
+        blocks: list[_Block] = []
+        for diagonal, below in zip(self._diagonal, [None, *self._below], strict=True):
+            block, left = diagonal.copy("F"), None
+            np.fill_diagonal(block, block.diagonal() + shift)
+            if below is not None:
+                left = blas.dtrsm(1, blocks[-1].diagonal, below, side=1, lower=1, trans_a=1)
+                _add(block, -1, left, left, trans_b=1)
+            lower, fault = lapack.dpotrf(block, lower=1, overwrite_a=1)
+            if fault:
+                return None
+            blocks.append(_Block(left, lower))
+        return blocks
+
+    def _forward(self, factor: list[_Block], b: np.ndarray) -> Iterator[np.ndarray]:
+        """The blocks of b L⁻ᵀ."""
+        solved = None
+        for (left, diagonal), span in zip(factor, self._spans, strict=True):
+            block = b[:, span].copy("F")
+            if solved is not None:
+                _add(block, -1, solved, left, trans_b=1)
+            solved = blas.dtrsm(1, diagonal, block, side=1, lower=1, trans_a=1, overwrite_b=1)
+            yield solved
+
+    def _inverse(self, factor: list[_Block]) -> np.ndarray:
+        """The diagonal of the inverse: the squared lengths of the rows of Q L⁻ᵀ."""
+        if self._q is None:
+            self._q = self._times_q(np.eye(self._y.shape[1], order="F"))
+        return np.sum([np.einsum("ij,ij->i", z, z) for z in self._forward(factor, self._q)], 0)
+
+
+def product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """a b in float64, for an `a` of any type, which is converted a few rows at a time."""
+    step, columns = _width(len(b)) * 4, np.asfortranarray(b)
+    parts = (a[at : at + step].T for at in range(0, len(a), step))
+    return np.vstack([blas.dgemm(1, part, columns, trans_a=1) for part in parts])
+
+
+def _add(total: np.ndarray, scale: float, a: object, b: object, **transposes: int) -> None:
+    """total += scale a b."""
+    assert total.flags.f_contiguous
+    blas.dgemm(scale, a, b, 1, total, overwrite_c=1, **transposes)

@@ -3,7 +3,10 @@
 import contextlib
 import dataclasses
 import functools
+import importlib
+import itertools
 import math
+import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -18,7 +21,6 @@ from ntkbatch._engine.tiler import Tiler
 from ntkbatch._predict import ridge
 from ntkbatch._predict.example_set import ExampleSet
 from ntkbatch._predict.fitting import fit
-from ntkbatch._predict.linalg import shifts
 from ntkbatch._predict.posterior import Posterior, left_out_errors
 from ntkbatch._predict.regression import KERNEL_OF
 from ntkbatch._predict.search.scoring import Score
@@ -105,12 +107,16 @@ class Study:
     def _first(self) -> Source:
         return self.source(0)
 
+    @property
+    def _leaves_out(self) -> bool:
+        return self.validation is None and self.score.metric is not None
+
     def _bytes(self, wide: bool) -> tuple[int, int]:
         """For a factorization, and for one network's kernels."""
         count, columns = self.budget.examples, self.budget.columns
         tested = len(self.score.labels) if self.validation else 0
-        predictions = 8 * tested * columns * (len(self.ridges) + 2)
-        factorization = shifts.peak_bytes(count, columns, len(self.ridges))
+        predictions = 16 * (count + tested) * columns * len(self.ridges) * bool(tested)
+        factorization = _shifts().peak_bytes(count, columns, self._leaves_out)
         return self.budget.resident + factorization + predictions, (
             8 if wide else self._first.itemsize
         ) * count * (count + tested)
@@ -180,34 +186,31 @@ class Study:
         self, train: np.ndarray, cross: np.ndarray | None, epsilon: float
     ) -> np.ma.MaskedArray:
         y, side = self.y.reshape(len(self.y), -1), len(self.y)
-        matrix = np.array(train, np.float64, order="C")
-        diagonal, scores = matrix.diagonal().copy(), np.ma.masked_all(len(self.ridges))
-        if side < shifts.LEAST_SIDE or not diagonal.mean() > np.finfo(jnp.result_type(float)).tiny:
+        diagonal, scores = train.diagonal().astype(np.float64), np.ma.masked_all(len(self.ridges))
+        if not diagonal.mean() > np.finfo(jnp.result_type(float)).tiny:
             return scores
-        np.fill_diagonal(matrix, diagonal + self.noise)
         added = np.array(self.ridges) * (1 if self.is_absolute else diagonal.mean())
         own_error = 4 * np.finfo(np.float64).eps * diagonal.sum()
         floor = max(ridge.rounding_floor(side, epsilon) * diagonal.max(), own_error)
-        leaves_out = cross is None and self.score.metric is not None
-        solved = shifts.solve(matrix, added, y, floor, leaves_out)
-        del matrix
-        if cross is not None:
-            columns = np.hstack(list(solved.weights))
-            blocks = np.array_split(cross, math.ceil(len(cross) / side))  # Each is made float64.
-            predicted = np.hsplit(np.vstack([block @ columns for block in blocks]), len(added))
-        for index in np.flatnonzero(solved.sound):
-            weights = solved.weights[index]
+        reduced = _shifts().Reduced(train, self.noise, y)
+        sound = itertools.dropwhile(
+            lambda index: not reduced.is_definite(added[index] - floor), np.argsort(added)
+        )
+        trusted = {}
+        for index in sound:
+            weights, log_determinant, inverse = reduced.solve(added[index], self._leaves_out)
             if ridge.doubt(epsilon, diagonal[:, None], weights, y) > ridge.DOUBT_WORTH_FLOAT64:
                 continue
             if cross is not None:
-                scores[index] = self.score.of(predicted[index])
-            elif solved.inverse_diagonals is not None:
-                scores[index] = self.score.of(
-                    y - weights / solved.inverse_diagonals[index, :, None]
-                )
+                trusted[index] = weights
+            elif inverse is not None:
+                scores[index] = self.score.of(y - weights / inverse[:, None])
             else:
-                volume = solved.log_determinants[index] + side * math.log(2 * math.pi)
+                volume = log_determinant + side * math.log(2 * math.pi)
                 scores[index] = -((y * weights).sum() + y.shape[1] * volume) / 2
+        if trusted:
+            predicted = _shifts().product(cross, np.hstack(list(trusted.values())))
+            scores[list(trusted)] = list(map(self.score.of, np.hsplit(predicted, len(trusted))))
         return scores
 
     def _completed(self, point: int, known: np.ma.MaskedArray | Exception) -> Scored:
@@ -228,3 +231,8 @@ class Study:
         if self.score.metric is None:
             return float(posterior.log_marginal_likelihood())
         return self.score.of(self.y - np.asarray(left_out_errors(posterior)).reshape(self.y.shape))
+
+
+def _shifts() -> types.ModuleType:
+    """On first use, since SciPy would double the time that `import ntkbatch` takes."""
+    return importlib.import_module("ntkbatch._predict.linalg.shifts")
