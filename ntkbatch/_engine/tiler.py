@@ -55,7 +55,9 @@ class Tiler:
         return dataclasses.replace(self.with_options(to_disk=out is not None), out=out)
 
     def __call__(self, *args: object, **kwargs: object) -> PyTree:
-        bound = self.bind(args, kwargs)
+        return self.run(self.bind(args, kwargs))
+
+    def run(self, bound: Bound) -> PyTree:
         if self.out is not None:
             return writing.write(self.out, {}, [bound])
         run = primitive.bind if bound.traced else execution.execute

@@ -22,10 +22,11 @@ from ntkbatch._predict.solvers.table import SOLVERS
 from ntkbatch._predict.source import Source
 from ntkbatch._runtime import files
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 lacks the labels, `y`, and the `drift` of a posterior that has been updated."""
 _RECORD = "ntkbatch_posterior"
 _ALWAYS_THERE = ("lower", "log_likelihood", "residual", "passes")
-"""Format 1 has these keys whichever solver ran."""
+"""A file has these keys whichever solver ran."""
 _SAMPLES, _SAMPLE_TOLERANCE = 4, 1e-4
 
 
@@ -155,7 +156,7 @@ def _record(path: pathlib.Path) -> dict[str, Any]:
                     name.removesuffix(".npy"): _member(archive, name) for name in archive.namelist()
                 }
             record = json.loads(members.pop(_RECORD).tobytes())
-            if (version := record["format"]) == FORMAT:
+            if (version := record["format"]) in range(1, FORMAT + 1):
                 arrays = {int(name): array for name, array in members.items()}
                 record["keywords"] = {"dict": [list(item) for item in record["keywords"].items()]}
                 return {name: encoding.decode(entry, arrays) for name, entry in record.items()}
@@ -167,7 +168,7 @@ def _record(path: pathlib.Path) -> dict[str, Any]:
                 f"{error}). Restore it from a copy, or fit again."
             ) from error
     raise ValueError(
-        f"{path} has format {version}, and this version of ntkbatch reads format {FORMAT}. "
+        f"{path} has format {version}, and this version of ntkbatch reads up to {FORMAT}. "
         "Upgrade ntkbatch."
     )
 

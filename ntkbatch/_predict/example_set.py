@@ -11,6 +11,7 @@ from ntkbatch._core import arrays, compat
 from ntkbatch._core.division import ceil_div
 from ntkbatch._core.types import AnyArray, PyTree
 from ntkbatch._engine.analysis import call
+from ntkbatch._predict import host
 from ntkbatch._runtime.progress import Progress
 
 _Rows = TypeVar("_Rows")
@@ -40,7 +41,7 @@ class ExampleSet(NamedTuple):
         def rows(array: Any) -> AnyArray:
             before = (slice(None),) * axis
             if not arrays.is_stored(array) or isinstance(index, slice):
-                return array[(*before, index)]
+                return host.near(array)[(*before, index)]
             distinct, places = np.unique(index, return_inverse=True)  # HDF5 reads no row twice.
             return getattr(array, "oindex", array)[(*before, distinct)].take(places, axis)
 
@@ -65,7 +66,7 @@ class ExampleSet(NamedTuple):
             for rows in index:
                 parts.append(jax.tree.map(np.asarray, function(self.take(rows, axis))))
                 bar.advance()
-        return jax.tree.map(lambda *x: jnp.asarray(np.concatenate(x)[:count]), *parts)
+        return jax.tree.map(lambda *x: host.placed(np.concatenate(x)[:count]), *parts)
 
 
 def has_row_per_label(x: object, count: int) -> bool:

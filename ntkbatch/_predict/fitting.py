@@ -1,6 +1,5 @@
 """`fit`: kernel regression within a memory limit."""
 
-import logging
 import operator
 import os
 from collections.abc import Callable
@@ -13,20 +12,15 @@ from ntkbatch._core import compat
 from ntkbatch._core import get as getting
 from ntkbatch._core.types import AnyArray, Scalar
 from ntkbatch._engine.tiler import Tiler
-from ntkbatch._predict import kernel_argument, precision, reports
+from ntkbatch._predict import kernel_argument, precision, reports, solving
 from ntkbatch._predict.linalg.iteration import Stop
 from ntkbatch._predict.posterior import Posterior, posterior_of
-from ntkbatch._predict.precision import Precise
 from ntkbatch._predict.regression import KERNEL_OF, Regression
 from ntkbatch._predict.ridge import DEFAULT_DIAG_REG
 from ntkbatch._predict.solvers import table
-from ntkbatch._predict.solvers.budget import Budget, with_room_for_tiles
-from ntkbatch._predict.solvers.deferred import Deferred
-from ntkbatch._predict.solvers.protocol import Solver
+from ntkbatch._predict.solvers.budget import Budget
 from ntkbatch._predict.source import INPUT_SHARE, Source
 from ntkbatch._predict.training import Training
-
-logger = logging.getLogger("ntkbatch")
 
 
 def fit(
@@ -89,9 +83,7 @@ def fit(
     tiler = kernel_argument.tiler_with(kernel_fn, memory_limit, mesh, out, progress)
     training = Training.per_example(y, diag_reg, diag_reg_absolute_scale, noise)
     regression, budget = posed(tiler, x, training, get, stop, keywords)
-    return with_room_for_tiles(
-        lambda budget: _solved(regression, training.y, allowed, budget), budget
-    )
+    return posterior_of(*solving.solved(regression, training.y, allowed, budget))
 
 
 def posed(
@@ -118,26 +110,6 @@ def posed(
     source, resident = _with_rounded_inputs(source, budget)
     regression = Regression(source, training.regularizer, get, training.outputs.columns, stop)
     return regression, budget._replace(resident=resident)
-
-
-def _solved(
-    regression: Regression, y: Precise, allowed: list[type[Solver]], budget: Budget
-) -> Posterior:
-    """In the kernel's own precision, or again in float64 if that is not enough."""
-    method, reason = table.choose(allowed, budget)
-    source, wider = regression.source, budget._replace(itemsize=8)
-    widens = source.can_widen and method.cost(wider).least_limit <= budget.limit
-    logger.info("Fitting with %r. %s", method.name, reason)
-    if compat.is_tracing():
-        return posterior_of(regression, Deferred(regression, y, method, budget, widens), reason)
-    solver = method.fit(regression, y, budget, repair=not widens)
-    if solver is None:
-        logger.info(precision.widening_note())
-        regression = regression.with_source(source.replace(wide=True))
-        solver = method.fit(regression, y, wider, repair=True)
-        reason = f"{reason} {precision.widening_note()}"
-    assert solver is not None
-    return posterior_of(regression, solver, reason)
 
 
 def _checked_get(get: getting.Get, tiler: Tiler) -> str | None:
@@ -183,7 +155,8 @@ def _with_rounded_inputs(source: Source, budget: Budget) -> tuple[Source, int]:
             return leaf
         dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
         with reports.now_if_known(()):
-            return jnp.asarray(leaf, dtype) if moves else np.asarray(leaf, dtype)
+            rounded = np.asarray(leaf, dtype)
+            return precision.put(rounded) if moves else rounded
 
     moved = source.replace(train=jax.tree.map(rounded, source.train))
     pairs = zip(leaves, jax.tree.leaves(moved.train), strict=True)

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from typing import Self, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from ntkbatch._core.types import Shape
+from ntkbatch._predict import host
 from ntkbatch._predict.precision import Double, Precise
 
 _Floats = TypeVar("_Floats", Array, Double, Precise)
@@ -38,6 +38,10 @@ class Outputs:
     @property
     def _kept(self) -> tuple[int, ...]:
         return tuple(axis for axis in range(len(self.shape)) if axis not in self.traced)
+
+    @property
+    def example_axis(self) -> int:
+        return self._kept[0]
 
     @property
     def rows(self) -> Shape:
@@ -82,17 +86,18 @@ class Outputs:
         """An array that broadcasts to `shape`, as (side, columns)."""
 
         def flat(y: Array) -> Array:
-            y = jnp.broadcast_to(y, self.shape).transpose(self._kept + self.traced)
+            y = host.namespace(y).broadcast_to(y, self.shape).transpose(self._kept + self.traced)
             return y.reshape(self.side, math.prod(self.columns))
 
-        return jax.tree.map(flat, y)
+        return jax.tree.map(lambda part: host.applied(flat, part), y)
 
     def array(self, matrix: Array) -> Array:
         """The inverse of `matrix`, which keeps leading axes."""
         lead = matrix.ndim - 2
         order = lead + np.argsort(self._kept + self.traced)
-        matrix = matrix.reshape((*matrix.shape[:lead], *self.rows, *self.columns))
-        return matrix.transpose((*range(lead), *order.tolist()))
+        shape = *matrix.shape[:lead], *self.rows, *self.columns
+        axes = *range(lead), *order.tolist()
+        return host.applied(lambda matrix: matrix.reshape(shape).transpose(axes), matrix)
 
     def covariance(self, matrix: Array) -> Array:
         """A (side, side) matrix with the axes of a kernel, after any leading ones."""

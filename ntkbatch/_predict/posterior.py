@@ -1,27 +1,36 @@
 """A fitted kernel regression, and reading one from a file."""
 
+import math
 import os
 import pathlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ntkbatch._core import compat
 from ntkbatch._core.node import Node
 from ntkbatch._core.types import Scalar
 from ntkbatch._engine.batch import tiler_of
 from ntkbatch._engine.tiler import Tiler
-from ntkbatch._predict import archive, kernel_argument, precision, reports, ridge
+from ntkbatch._predict import (
+    archive,
+    draws,
+    growth,
+    host,
+    kernel_argument,
+    precision,
+    questions,
+)
 from ntkbatch._predict.attempts import Task
-from ntkbatch._predict.example_set import ExampleSet
 from ntkbatch._predict.regression import Regression
 from ntkbatch._predict.solvers import deferred
-from ntkbatch._predict.solvers.budget import Budget, with_room_for_tiles
+from ntkbatch._predict.solvers.budget import Budget
 from ntkbatch._predict.solvers.deferred import Deferred
 from ntkbatch._predict.solvers.protocol import Solver
-from ntkbatch._predict.source import INPUT_SHARE, Source
+from ntkbatch._predict.source import Source
 
 
 class Posterior(Node):
@@ -59,8 +68,7 @@ class Posterior(Node):
     @property
     def weights(self) -> Array:
         """(K + ridge)⁻¹ y, shaped like the labels."""
-        weights = precision.rounded(self._solver.weights)
-        return weights.reshape(*weights.shape[:-1], *self._regression.label_shape)
+        return self._regression.like_labels(precision.rounded(self._solver.weights))
 
     @property
     def jitter(self) -> Scalar:
@@ -97,8 +105,8 @@ class Posterior(Node):
         """
         test = self._regression.source.test(x, keywords, "x")
         if isinstance(self._solver, Deferred):
-            return self._solver.predict(self._regression, Task(_mean), test)
-        return _mean(self._regression, self._solver, test)
+            return self._solver.predict(self._regression, Task(questions.mean), test)
+        return questions.mean(self._regression, self._solver, test)
 
     def variance(self, x: object, **keywords: object) -> Array:
         """The variance of each output at the inputs `x`, without noise.
@@ -116,7 +124,103 @@ class Posterior(Node):
         """
         source = self._regression.source
         test = source.test(x, keywords, "x")
-        return self._answer(_variance, test) if test.size(source.axis) else jnp.zeros(0)
+        return self._answer(questions.variance, test) if test.size(source.axis) else jnp.zeros(0)
+
+    def covariance(self, x: object, **keywords: object) -> Array:
+        """The covariance of each output between the inputs `x`, without noise.
+
+        Returns:
+            A symmetric array of shape (len(x), len(x)), whose diagonal is `variance(x)`.
+
+        Raises:
+            MemoryBudgetError: If it does not fit, with the kernel between `x` and the training set.
+
+        Example:
+            >>> kernel_fn = stax.Dense(1).kernel_fn
+            >>> posterior = nb.predict.fit(kernel_fn, [[1.0]], [2.0], "nngp", noise=1.0)
+            >>> print(posterior.covariance([[1.0], [2.0]]).round(2))
+            [[0.5 1. ]
+             [1.  2. ]]
+        """
+        source = self._regression.source
+        test = source.test(x, keywords, "x")
+        if not test.size(source.axis):
+            return jnp.zeros((0, 0))
+        return self._answer(questions.covariance, test)
+
+    def sample(
+        self, key: Array, x: object, shape: int | Sequence[int] = (), **keywords: object
+    ) -> Array:
+        """Draws functions from N(`mean(x)`, `covariance(x)`), with their outputs independent.
+
+        Args:
+            key: A random key of JAX.
+            x: The inputs at which the functions are evaluated.
+            shape: How many to draw, or the shape of an array of them. By default one.
+            **keywords: As for `mean`.
+
+        Returns:
+            An array with the axes of `shape`, followed by those of `mean(x)`.
+
+        Raises:
+            MemoryBudgetError: If the covariance, its square root and the draws do not fit.
+
+        Example:
+            >>> kernel_fn = stax.Dense(1).kernel_fn
+            >>> posterior = nb.predict.fit(kernel_fn, [[1.0]], [2.0], "nngp", noise=1.0)
+            >>> lines = posterior.sample(jax.random.key(0), [[1.0], [2.0]], 3)
+            >>> print(lines.shape, (lines[:, 1] / lines[:, 0]).round(2))
+            (3, 2) [2. 2. 2.]
+        """
+        draws.check_key(key)
+        lead, source = draws.checked_shape(shape), self._regression.source
+        test = source.test(x, keywords, "x")
+        whole = *lead, test.size(source.axis), *self._regression.label_shape
+        if not math.prod(whole):
+            return jnp.zeros(whole)
+        white = draws.white(key, whole, len(lead), Budget.of(source))
+        return self._answer(Task(questions.sample, (lead,)), test, white)
+
+    def update(
+        self, x_new: object, y_new: object, *, noise: object = None, **keywords: object
+    ) -> "Posterior":
+        """Adds examples to the training set, in O(n²) for each where `fit` takes O(n³).
+
+        The result is that of `fit` on all examples, to within rounding: a relative `diag_reg`
+        follows the new mean diagonal. "cholesky" adds rows to its factor, and "cg" starts from its
+        weights. It fits again only where that would be inaccurate, as after a repeated example
+        without a ridge.
+
+        Args:
+            x_new: The new inputs, with an axis of examples even if there is one.
+            y_new: Their labels.
+            noise: The variance of each new label, or of all. By default the one number that `fit`
+                was given.
+            **keywords: Those that go with `x_new`, such as `pattern=(graphs, graphs)`.
+
+        Returns:
+            A new `Posterior`. This one stays as it is.
+
+        Raises:
+            MemoryBudgetError: If no solver fits the joined set.
+
+        Warns:
+            AccuracyWarning: As `fit` does.
+
+        Example:
+            >>> kernel_fn = stax.Dense(1).kernel_fn
+            >>> posterior = nb.predict.fit(kernel_fn, [[1.0]], [2.0], "nngp", noise=1.0)
+            >>> print(posterior.update([[1.0]], [4.0]).mean([[1.0]]).round(2))  # (0 + 2 + 4) / 3
+            [2.]
+        """
+        addition = growth.Addition.checked(self._regression, x_new, y_new, noise, keywords)
+        if not addition.y.shape[0]:
+            return self
+        if isinstance(self._solver, Deferred) and compat.is_tracing():  # Nothing is solved yet.
+            grown = addition.solved(self._regression, self._solver)
+        else:
+            grown = addition.solved(*self._settled())
+        return posterior_of(*grown)
 
     def log_marginal_likelihood(self) -> Array:
         """log N(y | 0, K + ridge), summed over the outputs. It needs the solver "cholesky".
@@ -129,7 +233,9 @@ class Posterior(Node):
             >>> print(f"{posterior.log_marginal_likelihood():.2f}")
             -2.92
         """
-        return self._solver.log_marginal_likelihood()
+        if isinstance(self._solver, Deferred):
+            return self._solver.log_marginal_likelihood()
+        return questions.log_marginal_likelihood(self._regression, self._solver)
 
     def leave_one_out_error(self) -> Array:
         """The mean squared error of predicting each label from the other examples.
@@ -144,7 +250,7 @@ class Posterior(Node):
             >>> print(f"{posterior.leave_one_out_error():.3f}")  # They lie on one line.
             0.000
         """
-        return jnp.mean(left_out_errors(self) ** 2)
+        return host.applied(lambda errors: (errors**2).mean(), left_out_errors(self))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file, atomically, that `load` reads.
@@ -188,39 +294,7 @@ def posterior_of(regression: Regression, solver: Solver | Deferred, reason: str)
 
 def left_out_errors(posterior: Posterior) -> Array:
     """Each label less its prediction from the other examples, with a row for each."""
-    return posterior._answer(_left_out_errors)
-
-
-def _left_out_errors(regression: Regression, solver: Solver) -> Array:
-    return solver.left_out_errors()
-
-
-def _mean(regression: Regression, solver: Solver, test: ExampleSet) -> Array:
-    source = regression.source
-    if (limit := source.options.memory_limit) is not None:
-        rest = max(limit - _resident_bytes(source, solver, limit), limit // 4)
-        regression = regression.with_source(source.with_options(memory_limit=rest))
-    return regression.prediction(solver.mean(regression, test))
-
-
-def _variance(regression: Regression, solver: Solver, test: ExampleSet) -> Array:
-    budget = Budget.of(regression.source)
-    variances = with_room_for_tiles(
-        lambda budget: solver.variances(regression, test, budget),
-        budget._replace(resident=_resident_bytes(regression.source, solver, budget.limit)),
-    )
-    reports.require_finite(variances.values, "The variance", ridge.FINITE_KERNEL)
-    variances.report()
-    return jnp.maximum(variances.values, 0)
-
-
-def _resident_bytes(source: Source, solver: Solver, limit: int) -> int:
-    """What they keep on the device. Larger inputs than `fit` copies there are the user's."""
-    inputs, solution = (
-        sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(t) if isinstance(x, Array))
-        for t in (source.train, solver)
-    )
-    return solution + inputs * (inputs <= INPUT_SHARE * limit)
+    return posterior._answer(questions.left_out_errors)
 
 
 def unpickled(**fields: Any) -> Posterior:

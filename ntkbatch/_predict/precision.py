@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ntkbatch._core import arrays, wide
+from ntkbatch._core import arrays, compat, wide
 from ntkbatch._core.node import Node
 from ntkbatch._core.types import AnyArray, PyTree, Shape
 from ntkbatch._predict import placement
@@ -68,12 +68,18 @@ def as_floats(value: object, name: str) -> Precise:
         raise TypeError(f"`{name}` must be real, but is complex. Pass `np.real({name})`.")
     dtype = None if jnp.issubdtype(array.dtype, jnp.floating) else float
     if isinstance(array, Array):
-        return jnp.asarray(array, dtype)
+        return array if dtype is None else jnp.asarray(array, dtype)
     if array.dtype == np.float64 and can_widen():
         with np.errstate(over="ignore", invalid="ignore"):
             high = array.astype(np.float32)
-            return Double(jnp.asarray(high), jnp.asarray((array - high).astype(np.float32)))
-    return jnp.asarray(array.copy(), dtype)  # JAX may use the memory in place, or read it later.
+            return Double(put(high), put((array - high).astype(np.float32)))
+    # A copy, since JAX may use the memory in place, or read it later.
+    return put(array.astype(jax.dtypes.canonicalize_dtype(dtype or array.dtype)))
+
+
+def put(array: AnyArray) -> Array:
+    """As `jnp.asarray`, which compiles a program for each shape."""
+    return jnp.asarray(array) if compat.is_tracing() else jax.device_put(array)
 
 
 def rounded(array: Precise) -> Array:

@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax.numpy as jnp
 from jax import Array
 
 from ntkbatch._core.node import Node
 from ntkbatch._core.types import AnyArray, Shape
-from ntkbatch._predict import reports
+from ntkbatch._predict import host, reports
 from ntkbatch._predict.example_set import ExampleSet
+from ntkbatch._predict.linalg import lapack
 from ntkbatch._predict.linalg.iteration import Stop
 from ntkbatch._predict.ridge import FINITE_KERNEL, Ridge
 from ntkbatch._predict.source import Name, Source
@@ -33,6 +33,8 @@ class PointBlock(NamedTuple):
     """The relative size of their last digit."""
     source: Source
     """With the memory that is left for tiles."""
+    joint: Array | None = None
+    """All of K**, if the covariance is asked for."""
 
     def variances(self, m: Array, diagonal: Array, spread: Array | None = None) -> Variances:
         """K** - 2 M K*ᵀ + M K Mᵀ, for Mᵀ = `m` and the `diagonal` of T.
@@ -40,10 +42,15 @@ class PointBlock(NamedTuple):
         `spread` is K Mᵀ, unless K is the NNGP.
         """
         if spread is None:
-            spread = jnp.asarray(self.source.products(("nngp",), None, m)["nngp"])
-        values = self.prior - jnp.sum(m * (2 * self.prior_cross - spread), 0)
+            spread = host.floats(self.source.products(("nngp",), None, m)["nngp"])
         sums = math.sqrt(len(m)) / 2 * self.epsilon * self.prior  # The rounding of those in K Mᵀ.
-        return Variances(values, self.prior, rounding(self.epsilon, self.prior, m, diagonal) + sums)
+        errors = rounding(self.epsilon, self.prior, m, diagonal) + sums
+        return self.less(m, 2 * self.prior_cross - spread, errors)
+
+    def less(self, a: Array, b: Array, errors: Array) -> Variances:
+        """K** - aᵀ b."""
+        covariance = None if self.joint is None else self.joint - lapack.matmul(a.T, b)
+        return Variances(self.prior - (a * b).sum(0), self.prior, errors, covariance)
 
 
 class Regression(Node):
@@ -81,7 +88,12 @@ class Regression(Node):
         """A matrix with a column for each output, checked and shaped like the labels."""
         if not reports.is_traced(mean):
             reports.require_finite(mean, "The prediction", FINITE_KERNEL)
-        return jnp.asarray(mean).reshape(mean.shape[0], *self.label_shape)
+        return self.like_labels(mean)
+
+    def like_labels(self, matrix: AnyArray) -> Array:
+        """With the axes of one label in place of its columns."""
+        shape = *matrix.shape[:-1], *self.label_shape
+        return host.applied(lambda matrix: matrix.reshape(shape), matrix)
 
     def variances(
         self,
@@ -89,21 +101,28 @@ class Regression(Node):
         test: ExampleSet,
         points: int,
         tile_bytes: int,
+        joint: bool = False,
     ) -> Variances:
-        """`function` on so many `points` at a time. To be called inside `Source.run`."""
+        """`function` on so many `points` at a time. To be called inside `Source.run`.
+
+        If `joint`, those are all of `test`, and their covariance is computed too.
+        """
         source, prior = self.source, self.kernel if self.is_bayesian else "nngp"
-        limit = tile_bytes + 2 * points * source.count * source.itemsize
+        limit = tile_bytes + points * (2 * source.count + joint * points) * source.itemsize
         limited = source.with_options(memory_limit=limit, progress=False)
 
         def of(block: ExampleSet) -> Variances:
             kernels = limited.kernels(
                 tuple(dict.fromkeys((prior, self.kernel))), block, source.train
             )
-            cross = {name: jnp.asarray(kernel, float).T for name, kernel in kernels.items()}
-            diagonal = limited.diagonal(prior, block)
             epsilon = source.epsilon(kernels[prior].dtype)
-            return function(
-                PointBlock(diagonal, cross[prior], cross[self.kernel], epsilon, limited)
-            )
+            cross = {name: host.floats(kernels.pop(name)).T for name in list(kernels)}
+            if joint:
+                within = host.floats(limited.kernels((prior,), block, None)[prior])
+                diagonal = within.diagonal()
+            else:
+                within, diagonal = None, host.near(limited.diagonal(prior, block))
+            parts = diagonal, cross[prior], cross[self.kernel]
+            return function(PointBlock(*parts, epsilon, limited, within))
 
         return test.in_blocks(of, source.axis, points, source.progress)

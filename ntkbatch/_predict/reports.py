@@ -14,7 +14,7 @@ from ntkbatch._core import accuracy, compat
 from ntkbatch._core.selection import pick
 from ntkbatch._core.types import AnyArray, Scalar, TreeDef
 from ntkbatch._engine.jobs import transfer
-from ntkbatch._predict import callback, ledger, precision
+from ntkbatch._predict import callback, host, ledger, precision
 from ntkbatch._predict.ledger import Report
 from ntkbatch._runtime import devices, memory
 
@@ -92,6 +92,7 @@ def _count_nonfinite(array: Array) -> Array:
 def require_finite(tree: object, name: str, advice: str = "Remove or replace them.") -> None:
     message = f"{name} has non-finite entries (NaN or infinity): {{:.0f}} of them. {advice}"
     for leaf in jax.tree.leaves(precision.all_rounded(tree)):
+        leaf = host.near(leaf)
         if isinstance(leaf, jax.Array):
             with now_if_known(leaf):
                 count = _count_nonfinite(leaf)

@@ -3,7 +3,6 @@
 import math
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
@@ -11,7 +10,7 @@ from jax.typing import ArrayLike
 from ntkbatch._core import accuracy
 from ntkbatch._core.node import Node
 from ntkbatch._core.types import AnyArray, Scalar
-from ntkbatch._predict import precision, reports
+from ntkbatch._predict import host, precision, reports
 from ntkbatch._predict.precision import Precise
 
 DEFAULT_DIAG_REG = 1e-4
@@ -48,7 +47,7 @@ class Ridge(Node):
             scale = precision.as_floats(diag_reg, "diag_reg")
             variances = precision.as_floats(0.0 if noise is None else noise, "noise")
             if variances.shape == (count, 1):
-                variances = jax.tree.map(jnp.ravel, variances)
+                variances = jax.tree.map(lambda x: host.applied(lambda x: x.ravel(), x), variances)
         if scale.shape:
             raise ValueError(
                 f"`diag_reg` must be a scalar, but has shape {scale.shape}. Use `jax.vmap` for "
@@ -67,7 +66,7 @@ class Ridge(Node):
         """What it adds to each entry of this diagonal."""
         unit = 1 if self.absolute else diagonal.mean()
         added = precision.plain(self.diag_reg) * unit + precision.plain(self.noise)
-        return jnp.broadcast_to(added, diagonal.shape)
+        return host.namespace(added, diagonal).broadcast_to(added, diagonal.shape)
 
 
 def require_variance(value: AnyArray, name: str) -> None:

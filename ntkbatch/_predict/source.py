@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import pathlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
@@ -23,7 +24,7 @@ from ntkbatch._engine.tiler import Tiler
 from ntkbatch._network import rescaling
 from ntkbatch._network.kernel_fn import KernelFn
 from ntkbatch._network.rule import KernelRule, requirements_of
-from ntkbatch._predict import example_set, placement, precision, reports
+from ntkbatch._predict import example_set, host, padding, placement, precision, reports
 from ntkbatch._predict.example_set import ExampleSet
 from ntkbatch._predict.training import field
 from ntkbatch._runtime import memory
@@ -31,7 +32,8 @@ from ntkbatch._runtime.devices import default_device
 
 INPUT_SHARE = 0.25
 """Inputs that take no more of the limit are read from disk, and `fit` puts them on the device."""
-_DIAGONAL_BLOCK = 64
+_DIAGONAL_BLOCK, _CHEAP_BLOCK, _CHEAP_PAIR_SECONDS = 64, 256, 3e-8
+"""Where pairs take less than that, a further call costs more than those of a larger block."""
 _Result = TypeVar("_Result")
 
 Name: TypeAlias = str | None
@@ -188,6 +190,12 @@ class Source(Node):
         reach = rescaling.reach(self.train.x, self.axis, self.keywords.get("mask_constant"))
         return not rescaling.outgrows_float32(self.network, reach)
 
+    def resident_bytes(self, limit: int) -> int:
+        """Of its inputs on the device. Larger ones than `fit` copies there are the user's."""
+        leaves = jax.tree.leaves(self.train)
+        inputs = sum(x.size * x.dtype.itemsize for x in leaves if isinstance(x, Array))
+        return inputs * (inputs <= INPUT_SHARE * limit)
+
     def epsilon(self, dtype: np.dtype) -> float:
         """The relative size of the last digit that `run` keeps of a kernel of this type."""
         kept = precision.DOUBLE_EPSILON if self.wide else jnp.finfo(jnp.result_type(float)).eps
@@ -228,14 +236,26 @@ class Source(Node):
             return precision.call(function, *args)
         return precision.all_rounded(function(*precision.all_rounded(args)))
 
+    def run_on_host(self, function: Callable[..., _Result], *args: object) -> _Result:
+        """As `run`, for a function that takes NumPy arrays too. It may return them."""
+        if not host.serves(self.train, args):
+            return self.run(function, *args)
+        return host.call(function, *args) if self.wide else self.run(function, *host.fetched(args))
+
     def kernels(
         self, names: tuple[Name, ...], first: ExampleSet, second: ExampleSet | None
     ) -> dict[Name, AnyArray]:
         """To be called inside `run`, as are the methods below."""
-        args, keywords = self._arguments(names, first, second)
         with self._full_products():
-            result = self.tiler(*args, **keywords)
-        return {name: placement.whole(_field(result, name)) for name in names}
+            bound = self._bind(names, first, second)
+            result = self.tiler.run(bound)
+        sizes = first.size(self.axis), (second or first).size(self.axis)
+        return {name: padding.cut(_field(result, name), sizes, bound) for name in names}
+
+    def is_pairwise(self, name: Name, examples: ExampleSet) -> bool:
+        """Whether the kernel of two examples is the same whichever others are in their sets."""
+        with self._full_products():
+            return padding.is_pairwise(self._bind((name,), examples, self.train).tiled.job)
 
     def family_kernels(
         self,
@@ -271,7 +291,9 @@ class Source(Node):
         """K v, with the training set as K's columns, and as its rows unless `first` is given."""
         sets = (self.train, None) if first is None else (first, self.train)
         with self._full_products():
-            bound = self.tiler.bind(*self._arguments(names, *sets))
+            bound = self._bind(names, *sets)
+        if (size := bound.tiled.layout.sizes[1]) != self.count:
+            v = padding.with_zeros(v, size)
         layout = bound.tiled.layout
         outputs = range(len(layout.ports))
         places = layout.assemble(outputs, None)
@@ -279,7 +301,8 @@ class Source(Node):
         wanted = sorted(set(place.values()))
         with self._full_products():
             results = matvec.products(bound, v, [index in wanted for index in outputs])
-        return {name: placement.whole(results[wanted.index(place[name])]) for name in names}
+        sizes = (sets[0].size(self.axis),)
+        return {n: padding.cut(results[wanted.index(place[n])], sizes, bound) for n in names}
 
     def diagonal(self, name: Name, examples: ExampleSet) -> Array:
         """k(x, x) for each example, from small blocks along the diagonal."""
@@ -290,9 +313,33 @@ class Source(Node):
         def of(block: ExampleSet) -> Array:
             kernel = local.kernels((name,), block, None)[name]
             require_matrix(kernel.shape)
-            return jnp.diagonal(jnp.asarray(kernel, float))
+            return host.floats(kernel).diagonal()
 
-        return examples.in_blocks(of, self.axis, _DIAGONAL_BLOCK, False)
+        side, limit = _DIAGONAL_BLOCK, self.options.memory_limit
+        has_room = padding.has_room(self.itemsize * _CHEAP_BLOCK**2, limit)
+        if examples.size(self.axis) > side and has_room and host.serves(examples):
+            with self._full_products():
+                job = local._bind((name,), examples.take(slice(side), self.axis), None).tiled.job
+            is_known = padding.is_pairwise(job) and not job.untraceable
+            if is_known and padding.pair_seconds(job) < _CHEAP_PAIR_SECONDS:
+                side = _CHEAP_BLOCK
+        return host.placed(examples.in_blocks(of, self.axis, side, False))
+
+    def _bind(self, names: tuple[Name, ...], first: ExampleSet, second: ExampleSet | None) -> Bound:
+        """The call, perhaps on sets with further examples, which `padding.cut` takes out again."""
+        limit = self.options.memory_limit
+
+        def call(tiler: Tiler, *sets: Any) -> Bound:
+            return tiler.bind(*self._arguments(names, *sets))
+
+        padded = None
+        if self.options.mesh is None and not self.is_shared:
+            steady = self.tiler.with_options(memory_limit=limit and padding.steady(limit))
+            sets = first, second
+            padded = padding.bind(
+                functools.partial(call, steady), sets, self.axis, limit, self.is_closed
+            )
+        return padded or call(self.tiler, first, second)
 
     def _arguments(
         self, names: tuple[Name, ...], first: ExampleSet, second: ExampleSet | None

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from ntkbatch._predict import reports, ridge
+from ntkbatch._core.types import AnyArray
+from ntkbatch._predict import host, reports, ridge
 
 # A variance that is negative by more than this share of the prior's is no rounding error.
 _TOLERATED_DEFICIT = 1e-2
@@ -21,30 +21,40 @@ class Variances(NamedTuple):
     """What they were before training."""
     errors: Array
     """How far off they may be."""
+    covariance: Array | None = None
+    """The matrix whose diagonal they are, if it was asked for."""
+
+    def repaired(self) -> Array:
+        """The covariance, made symmetric, if there is one, or else the values. None is negative."""
+        xp = host.namespace(self)
+        values = xp.maximum(self.values, 0)
+        if self.covariance is None:
+            return values
+        on_diagonal = xp.eye(len(values), dtype=bool)
+        return xp.where(on_diagonal, values[:, None], (self.covariance + self.covariance.T) / 2)
 
     def report(self) -> None:
-        values, prior, errors = lax.stop_gradient(self)
-        largest = prior.max(initial=0)
-        deficit = -values.min(initial=0) / jnp.where(largest > 0, largest, 1)
+        values, prior, errors = host.stop_gradient(host.near(self[:3]))
+        xp, largest = host.namespace(values, prior, errors), prior.max(initial=0)
+        deficit = -values.min(initial=0) / xp.where(largest > 0, largest, 1)
         reports.report(
             deficit > _TOLERATED_DEFICIT,
             "A variance came out negative, by {:.0%} of the prior's, and was set to 0. Either the "
             f"kernels don't belong to one network, or rounding has taken over. {ridge.REMEDY}",
             deficit,
         )
-        lost = errors > _TOLERATED_ERROR * jnp.maximum(values, 0)
+        lost = errors > _TOLERATED_ERROR * xp.maximum(values, 0)
         reports.report(
             lost.any() & ~(deficit > _TOLERATED_DEFICIT),
             f"{{}} of {values.size} variances are near or below the rounding of the kernel, and "
             f"may be off by {{:.0e}}: they are small, but their digits are noise. {ridge.REMEDY}",
             lost.sum(),
-            jnp.where(lost, errors, 0).max(initial=0),
+            xp.where(lost, errors, 0).max(initial=0),
         )
 
 
-def rounding(epsilon: float, prior: Array | float, m: Array, diagonal: Array) -> Array:
+def rounding(epsilon: float, prior: Array | float, m: Array, diagonal: AnyArray) -> Array:
     """The error of k** - 2 mᵀk* + mᵀK m, for each column of `m`, if those of K are independent."""
-    spread = jnp.einsum("...ij,i->...j", m**2, diagonal, precision="highest")
-    return lax.stop_gradient(
-        _ROUNDINGS * epsilon * (jnp.broadcast_to(prior, spread.shape) + spread)
-    )
+    spread = host.einsum("...ij,i->...j", m**2, diagonal)
+    prior = host.namespace(prior, spread).broadcast_to(prior, spread.shape)
+    return host.stop_gradient(_ROUNDINGS * epsilon * (prior + spread))

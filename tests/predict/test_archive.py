@@ -126,9 +126,9 @@ def test_other_files_are_refused(tmp_path, monkeypatch):
         predict.load(tmp_path / "pickled.npz")
     posterior = predict.load(FIXTURE)
     with monkeypatch.context() as patch:
-        patch.setattr(archive, "FORMAT", 2)
+        patch.setattr(archive, "FORMAT", 3)
         posterior.save(tmp_path / "later.npz")
-    with pytest.raises(ValueError, match=r"has format 2.*Upgrade"):
+    with pytest.raises(ValueError, match=r"has format 3.*Upgrade"):
         predict.load(tmp_path / "later.npz")
 
 

@@ -3,13 +3,12 @@
 import math
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from ntkbatch._core.types import AnyArray
-from ntkbatch._predict import ledger, precision, reports, ridge
+from ntkbatch._predict import host, ledger, precision, reports, ridge
 from ntkbatch._predict.linalg import lapack
 from ntkbatch._predict.precision import Double, Precise, plain
 from ntkbatch._predict.ridge import Ridge
@@ -37,37 +36,50 @@ class Factor(NamedTuple):
     def diagonal(self) -> Array:
         return diagonal(plain(self.lower))
 
+    def is_accurate(self) -> bool:
+        """Whether a more precise kernel would hardly change it. Only outside transforms."""
+        is_plain = bool(self.sound) and float(self.jitter) == 0
+        return is_plain and float(self.doubt) <= ridge.DOUBT_WORTH_FLOAT64
+
     def report(self) -> None:
-        ridge.report_indefinite(~self.sound)
-        ridge.report_jitter(jnp.where(self.sound, self.jitter, 0))
-        ridge.report_doubt(jnp.where(self.jitter == 0, self.doubt, 0))
+        sound, jitter, doubt = host.near((self.sound, self.jitter, self.doubt))
+        xp = host.namespace(sound, jitter, doubt)
+        ridge.report_indefinite(~sound)
+        ridge.report_jitter(xp.where(sound, jitter, 0))
+        ridge.report_doubt(xp.where(jitter == 0, doubt, 0))
 
 
-@jax.jit
+@host.or_jit
 def solve(lower: Array, b: Array) -> Array:
     """(L Lᵀ)⁻¹ b. LAPACK reads the transpose of a stored array without a copy."""
     return lapack.cho_solve(lower.T, b, lower=False)
 
 
-@jax.jit
+@host.or_jit
 def half_solve(lower: Array, b: Array) -> Array:
     """L⁻¹ b."""
     return lapack.solve_triangular(lower.T, b, lower=False, transposed=True)
 
 
-@jax.jit
+@host.or_jit
+def back_solve(lower: Array, b: Array) -> Array:
+    """L⁻ᵀ b."""
+    return lapack.solve_triangular(lower.T, b, lower=False, transposed=False)
+
+
+@host.or_jit
 def diagonal(lower: Array) -> Array:
     """That of L Lᵀ."""
-    return jnp.einsum("ij,ij->i", lower, lower, precision="highest")
+    return host.einsum("ij,ij->i", lower, lower)
 
 
-@jax.jit
+@host.or_jit
 def sketched_solve(lower: Array, scale: Array, b: Array) -> Array:
     """A few rows whose columns are about as long as those of √`scale` (L Lᵀ)⁻¹ b, at less cost."""
-    lower, scale, b = lax.stop_gradient((lower, scale, b))
+    lower, scale, b = host.stop_gradient((lower, scale, b))
     noise = np.random.default_rng(0).standard_normal((len(lower), _SKETCH)).astype(lower.dtype)
-    probes = solve(lower, jnp.sqrt(scale / _SKETCH)[:, None] * noise)
-    return jnp.matmul(probes.T, b, precision="highest")
+    probes = solve(lower, host.namespace(scale).sqrt(scale / _SKETCH)[:, None] * noise)
+    return lapack.matmul(probes.T, b)
 
 
 def peak_bytes(side: int, itemsize: int, lean: bool) -> int:
@@ -96,7 +108,7 @@ def factorize(
     else:
         for jitter in jitters:
             factor = _attempt(*data, np.float32(jitter), **settings)
-            if not repair and not (factor.sound and factor.doubt <= ridge.DOUBT_WORTH_FLOAT64):
+            if not repair and not factor.is_accurate():
                 return None
             if factor.sound:
                 break
@@ -110,55 +122,68 @@ def _jitters(side: int, epsilon: float) -> list[float]:
     return [0, *(ridge.first_jitter(side, epsilon) * 30**power for power in range(ledger.RETRIES))]
 
 
-def _factor(
+def of_matrix(
     kernel: Array, y: Array, regularizer: Ridge, jitter: Array, *, epsilon: float
 ) -> Factor:
-    side, diagonal = len(kernel), jnp.diagonal(kernel)
+    """With this jitter, sound or not. To be called inside `precision.call` or `host.call`."""
+    xp = host.namespace(kernel)
+    diagonal = xp.diagonal(kernel)
     # A blank example has no variance, and so no scale of its own.
-    fallback = jnp.where(diagonal.max() > 0, jnp.abs(diagonal).mean(), 1)
-    scale = jnp.where(diagonal > 0, diagonal, fallback)[:, None]
-    shift = regularizer.shift(diagonal)[:, None] + jitter * scale
-    matrix = kernel + jnp.where(jnp.eye(side, dtype=bool), shift, 0)
-    lower = lapack.cholesky(matrix)
+    fallback = xp.where(diagonal.max() > 0, xp.abs(diagonal).mean(), 1)
+    scale = xp.where(diagonal > 0, diagonal, fallback)
+    lower = lapack.shifted_cholesky(kernel, regularizer.shift(diagonal) + jitter * scale)
     weights = lapack.cho_solve(lower, y, lower=True)
-    volume = 2 * jnp.log(jnp.diagonal(lower)).sum() + side * math.log(2 * math.pi)
+    return assessed(lower, weights, y, scale[:, None], jitter, epsilon)
+
+
+_attempt = host.or_precise(of_matrix)
+
+
+def assessed(
+    lower: Array,
+    weights: Array,
+    y: Array,
+    scale: Array,
+    jitter: Array,
+    epsilon: float,
+    share: Array | float = 1.0,
+) -> Factor:
+    """`scale` is a column with each example's size. That `share` of the least eigenvalue counts."""
+    xp, side = host.namespace(lower), len(lower)
+    volume = 2 * xp.log(xp.diagonal(lower)).sum() + side * math.log(2 * math.pi)
     log_likelihood = -((y * weights).sum() + y.shape[1] * volume) / 2
-    least = _least_eigenvalue(*lax.stop_gradient((lower, scale)))
+    least = _least_eigenvalue(*host.stop_gradient((lower, scale)))
     return Factor(
         Double(lower) if epsilon < 1e-10 else lower,
         Double(weights),
         jitter,
-        least > ridge.rounding_floor(side, epsilon),
-        ridge.doubt(epsilon, *lax.stop_gradient((scale, weights, y))),
+        share * least > ridge.rounding_floor(side, epsilon),
+        ridge.doubt(epsilon, *host.stop_gradient((scale, weights, y))),
         log_likelihood,
     )
-
-
-_attempt = precision.precise(_factor)
 
 
 def _least_eigenvalue(lower: Array, scale: Array) -> Array:
     """Of L Lᵀ with its examples in units of `scale`, from above, by inverse iteration."""
     v: AnyArray = np.random.default_rng(0).standard_normal((len(lower), 4)).astype(lower.dtype)
-    root = jnp.sqrt(scale)
+    xp = host.namespace(lower)
+    root = xp.sqrt(scale)
     for _ in range(_INVERSE_ITERATIONS):
-        unit = v / jnp.linalg.norm(v, axis=0, keepdims=True)
+        unit = v / xp.linalg.norm(v, axis=0, keepdims=True)
         v = root * lapack.cho_solve(lower, root * unit, lower=True)
-    return 1 / jnp.linalg.norm(v, axis=0).max()
+    return 1 / xp.linalg.norm(v, axis=0).max()
 
 
 def leave_one_out_error(lower: Precise, weights: Precise) -> Array:
-    return jnp.mean(left_out_errors(lower, weights) ** 2)
+    return host.applied(lambda errors: (errors**2).mean(), left_out_errors(lower, weights))
 
 
 def left_out_errors(lower: Precise, weights: Precise) -> Array:
     """The error at example i is wᵢ / (K⁻¹)ᵢᵢ. Computed in the precision of `lower`."""
-    if isinstance(lower, Double):
-        return precision.call(_left_out, lower, weights)
-    return _left_out(lower, precision.rounded(weights))
+    return _left_out(lower, weights, widen=isinstance(lower, Double))
 
 
-@jax.jit
+@host.or_precise
 def _left_out(lower: Array, weights: Array) -> Array:
-    inverse = half_solve(lower, jnp.eye(len(lower), dtype=lower.dtype))
-    return weights / jnp.sum(inverse**2, 0)[:, None]
+    inverse = half_solve(lower, host.namespace(lower).eye(len(lower), dtype=lower.dtype))
+    return weights / host.einsum("ij,ij->j", inverse, inverse)[:, None]

@@ -78,14 +78,17 @@ def solve(
     stop: Stop,
     progress: bool | None,
     agreed: Callable[[Array], Array],
+    start: Array | None = None,
 ) -> tuple[Array, Outcome]:
     """Solves `times(x) = b`. `agreed` gives every process the same one of their values.
 
-    Under a transform the solves of derivatives report their own failures.
+    Under a transform the solves of derivatives report their own failures. They have other right
+    sides, so only outside one does it begin at the guess `start`.
     """
 
     def run(times: Callable[[Array], Array], b: Array) -> tuple[Array, Outcome]:
-        state, unit, norms = _begin(preconditioner, b)
+        guess = None if start is None or compat.is_tracing() else (start, times(start))
+        state, unit, norms = _begin(preconditioner, b, guess)
 
         def step(state: _State) -> _State:
             v = jnp.where(state.checking, state.x, state.direction)
@@ -131,15 +134,19 @@ def _ratio(a: Array, b: Array) -> Array:
 
 @jax.jit
 @jax.default_matmul_precision("highest")
-def _begin(preconditioner: Preconditioner, b: Array) -> tuple[_State, Array, Array]:
+def _begin(
+    preconditioner: Preconditioner, b: Array, guess: tuple[Array, Array] | None
+) -> tuple[_State, Array, Array]:
+    """`guess` is an x and its product."""
     largest = jnp.abs(b).max(0, keepdims=True)
     norms = largest * _norms(_ratio(b, largest))
     unit = _ratio(b, norms)
-    z, zero, no = preconditioner.solve(unit), jnp.int32(0), jnp.bool_(False)
-    state = _State(
-        jnp.zeros_like(b), unit, z, _dots(unit, z), _norms(unit).max(), zero, zero, no, no
-    )
-    return state, unit, norms
+    x, r = jnp.zeros_like(b), unit
+    if guess is not None:
+        x, r = _ratio(guess[0], norms), unit - _ratio(guess[1], norms)
+    z, no = preconditioner.solve(r), jnp.bool_(False)
+    passes, drifts = jnp.int32(guess is not None), jnp.int32(0)
+    return _State(x, r, z, _dots(r, z), _norms(r).max(), passes, drifts, no, no), unit, norms
 
 
 @jax.jit

@@ -2,6 +2,8 @@
 
 JAX hands the matrices of a stack to the threads that run programs, and waits for them. When the
 programs of several CPU devices all wait so, as under `pmap(vmap(...))`, no thread is left.
+
+NumPy arrays go straight to the BLAS and LAPACK that JAX calls, so that nothing is compiled.
 """
 
 import functools
@@ -10,13 +12,24 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
+from scipy import linalg  # type: ignore[import-untyped]
 
 from ntkbatch._core import compat
 
 _dot = functools.partial(jnp.matmul, precision="highest")
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """Of two matrices. NumPy's own BLAS has other threads, which would spin against LAPACK's."""
+    if not _are_numpy(a, b):
+        return _dot(a, b)
+    (first, flip_first), (second, flip_second) = _by_columns(b.T), _by_columns(a.T)
+    gemm = linalg.get_blas_funcs("gemm", (a, b))
+    return gemm(1, first, second, trans_a=flip_first, trans_b=flip_second).T
 
 
 def cholesky(matrix: Array) -> Array:
@@ -24,14 +37,33 @@ def cholesky(matrix: Array) -> Array:
     return _cholesky_p.bind(matrix)[0]
 
 
+def shifted_cholesky(matrix: Array, shift: Array) -> Array:
+    """That of `matrix` with the vector `shift` added to its diagonal. NaN if there is none."""
+    if not _are_numpy(matrix, shift):
+        return cholesky(matrix + jnp.where(jnp.eye(len(matrix), dtype=bool), shift[:, None], 0))
+    shifted = np.array(matrix, order="C")
+    shifted[np.diag_indices(len(matrix))] += shift
+    upper, failure = linalg.get_lapack_funcs("potrf", (shifted,))(shifted.T, overwrite_a=True)
+    if failure:
+        upper.fill(np.nan)
+    return upper.T
+
+
 def eigh(matrix: Array) -> tuple[Array, Array]:
     """The eigenvalues of a symmetric matrix, in rising order, and its eigenvectors."""
-    values, vectors = _eigh_p.bind((matrix + matrix.mT) / 2)
+    if _are_numpy(matrix) and matrix.ndim == 2 and np.isfinite(matrix).all():
+        return linalg.eigh((matrix + matrix.T).T / 2, overwrite_a=True, driver="evd")
+    values, vectors = _eigh_p.bind((matrix + jnp.swapaxes(matrix, -1, -2)) / 2)
     return values, vectors
 
 
 def solve_triangular(a: Array, b: Array, lower: bool, transposed: bool) -> Array:
     """a⁻¹ b or a⁻ᵀ b, for the `lower` or the upper triangle of `a`."""
+    if _are_numpy(a, b) and a.ndim == 2:
+        (a, is_flipped), (b, on_right) = _by_columns(a), _by_columns(b)
+        form = {"lower": lower != is_flipped, "trans_a": transposed ^ is_flipped ^ on_right}
+        x = linalg.get_blas_funcs("trsm", (a, b))(1, a, b, side=on_right, **form)
+        return x.T if on_right else x
     dtype = jnp.result_type(a, b)
     operands = compat.vary_together((a.astype(dtype), b.astype(dtype)))
     return _solve_p.bind(*operands, lower=lower, transposed=transposed)[0]
@@ -40,6 +72,15 @@ def solve_triangular(a: Array, b: Array, lower: bool, transposed: bool) -> Array
 def cho_solve(a: Array, b: Array, lower: bool) -> Array:
     """(a aᵀ)⁻¹ b if `a` is `lower`, and otherwise (aᵀ a)⁻¹ b."""
     return solve_triangular(a, solve_triangular(a, b, lower, not lower), lower, lower)
+
+
+def _are_numpy(*arrays: object) -> bool:
+    return all(type(array) is np.ndarray for array in arrays)
+
+
+def _by_columns(matrix: Array) -> tuple[Array, bool]:
+    """The matrix or its transpose, whichever BLAS can read without a copy, and whether that."""
+    return (matrix, False) if np.asarray(matrix).flags.f_contiguous else (matrix.T, True)
 
 
 def _primitive(name: str, function: Callable[..., Sequence[Array]]) -> Primitive:

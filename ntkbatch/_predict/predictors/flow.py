@@ -70,12 +70,15 @@ class Flow(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def path(
-    loss: Loss, outputs: Outputs, ends: bool, flow: Flow, times: Array, start: Array
+    of_loss: Loss, outputs: Outputs, ends: bool, flow: Flow, times: Array, start: Array
 ) -> tuple[Array, Array]:
-    """The state at each time, and whether that at infinity was found. With `ends` one may be so."""
+    """The state at each time, and whether that at infinity was found. With `ends` one may be so.
+
+    `of_loss` is the loss's gradient.
+    """
 
     def slope(f: Array, y: Array) -> Array:
-        return outputs.matrix(jax.grad(loss)(outputs.array(f), y))
+        return outputs.matrix(of_loss(outputs.array(f), y))
 
     gradient = jax.make_jaxpr(slope)(start[0, : outputs.side], flow.y)
     if compat.is_per_device():  # A jaxpr is typed by which of its values differ between devices.

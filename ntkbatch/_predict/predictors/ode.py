@@ -1,22 +1,25 @@
 """Gradient descent on any loss, as an ordinary differential equation in the outputs."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from ntkbatch._core.types import AnyArray, Scalar
-from ntkbatch._predict import precision, reports, ridge
+from ntkbatch._predict import host, padding, precision, reports, ridge
 from ntkbatch._predict.outputs import Outputs
 from ntkbatch._predict.precision import Precise
-from ntkbatch._predict.predictors import descent, flow, runge_kutta
+from ntkbatch._predict.predictors import descent, flow, loss_gradient, runge_kutta
 from ntkbatch._predict.ridge import Ridge
 from ntkbatch._predict.training import Clock, Training, field
 from ntkbatch.typing import Axes
+
+_FEW_ROWS, _MOST_ROWS = 256, 2048
+"""Up to the first, further rows cost next to nothing. Beyond the second, none are added."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -183,17 +186,11 @@ class GradientFlow:
 
         def initial(name: str, form: Outputs) -> Array:
             values = descent.initial(0.0 if (x := getattr(given, name)) is None else x, form, name)
-            return precision.rounded(values).astype(float)
+            return host.floats(precision.rounded(values))
 
         start = [[initial(f"{kind}_{part}", parts[part]) for part in parts] for kind in kinds]
-        states, settled = flow.path(
-            jax.tree_util.Partial(self._loss),
-            forms[0],
-            reports.is_traced(clock.times) or bool(np.isinf(clock.times).any()),
-            flow.Flow(precision.all_rounded(kernels), self._training.labels, friction),
-            clock.times,
-            jnp.stack([jnp.concatenate(rows) for rows in start]),
-        )
+        equation = flow.Flow(precision.all_rounded(kernels), self._training.labels, friction)
+        states, settled = self._path(equation, clock, start)
         reports.require_finite(
             states,
             "The solution",
@@ -207,10 +204,56 @@ class GradientFlow:
             "ill-conditioned kernel they take too long. Give a finite `t`, or use "
             "`gradient_descent_mse`.",
         )
-        rows = dict(zip(("train", "test"), jnp.split(states, [forms[0].side], 2), strict=True))
+        rows = dict(zip(parts, states, strict=True))
         fields = {
-            f"{kind}_{part}": clock.shaped(form.array(rows[part][:, index]))
+            f"{kind}_{part}": host.applied(clock.shaped, form.array(rows[part][:, index]))
             for index, kind in enumerate(kinds)
             for part, form in parts.items()
         }
         return ODEState(**fields)
+
+    def _path(
+        self, equation: flow.Flow, clock: Clock, start: list[list[Array]]
+    ) -> tuple[list[Array], Array]:
+        """The states of each set, from a `start` for each kind of state and each set.
+
+        Further rows are copies that move as their originals do, and move nothing themselves.
+        """
+        gradient, outputs = loss_gradient.of(self._loss), self._training.outputs
+        counts = sizes = [len(kernel) for kernel in equation.kernels]
+        if host.serves(equation, start) and all(counts) and self._resized is not None:
+            gradient, outputs = self._resized
+            sizes = [outputs.side, *map(_capacity, counts[1:])]
+            kernels = map(padding.with_rows, equation.kernels, sizes)
+            axis = outputs.example_axis
+            equation = equation._replace(
+                kernels=[padding.with_zeros(kernel, outputs.side, 1) for kernel in kernels],
+                y=host.floats(padding.with_rows(equation.y, outputs.shape[axis], axis)),
+            )
+            start = [list(map(host.floats, map(padding.with_rows, rows, sizes))) for rows in start]
+        ends = reports.is_traced(clock.times) or bool(np.isinf(clock.times).any())
+        xp = host.namespace(start)
+        first = xp.stack([xp.concatenate(rows) for rows in start])
+        states, settled = host.near(
+            flow.path(gradient, outputs, ends, equation, clock.times, first)
+        )
+        spans = zip((0, sizes[0]), counts, strict=False)
+        return [states[:, :, begin : begin + count] for begin, count in spans], settled
+
+    @functools.cached_property
+    def _resized(self) -> tuple[jax.tree_util.Partial, Outputs] | None:
+        """The loss's gradient for one of a few numbers of examples, if it allows that."""
+        outputs, labels = self._training.outputs, self._training.labels
+        if not outputs.rows or outputs.side > _MOST_ROWS:
+            return None
+        count, *others = outputs.rows
+        larger = outputs.with_rows((_capacity(count, outputs.side // count), *others))
+        gradient = loss_gradient.resized(self._loss, labels, larger.shape, outputs.example_axis)
+        return None if gradient is None else (gradient, larger)
+
+
+def _capacity(count: int, rows_each: int = 1) -> int:
+    rows = count * rows_each
+    if rows > _MOST_ROWS:
+        return count
+    return padding.capacity(count, 2 if rows <= _FEW_ROWS else 16, 16 // rows_each)

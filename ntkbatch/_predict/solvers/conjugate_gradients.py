@@ -12,7 +12,7 @@ from jax import Array
 
 from ntkbatch._core import compat
 from ntkbatch._core.types import Scalar
-from ntkbatch._predict import ledger, reports, ridge
+from ntkbatch._predict import ledger, precision, reports, ridge
 from ntkbatch._predict.example_set import ExampleSet
 from ntkbatch._predict.linalg import iteration, nystrom
 from ntkbatch._predict.linalg.iteration import Outcome, Stop
@@ -20,7 +20,7 @@ from ntkbatch._predict.precision import Double, Precise
 from ntkbatch._predict.regression import PointBlock, Regression
 from ntkbatch._predict.ridge import Ridge
 from ntkbatch._predict.solvers.budget import Budget
-from ntkbatch._predict.solvers.protocol import MemoryNeed, Solver
+from ntkbatch._predict.solvers.protocol import MemoryNeed, Solver, require_covariance_room
 from ntkbatch._predict.source import require_matrix
 from ntkbatch._predict.variances import Variances
 from ntkbatch._runtime import processes
@@ -41,7 +41,7 @@ class _Estimate(NamedTuple):
 
 class ConjugateGradients(Solver):
     name = "cg"
-    _children = ("weights", "jitter", "residual", "passes")
+    _children = ("weights", "jitter", "residual", "passes", "y")
 
     @classmethod
     def cost(cls, budget: Budget) -> MemoryNeed:
@@ -57,18 +57,36 @@ class ConjugateGradients(Solver):
 
     @classmethod
     def fit(cls, regression: Regression, y: Precise, budget: Budget, repair: bool) -> Self | None:
+        return cls._from(None, regression, y, budget, repair)
+
+    def extended(
+        self, regression: Regression, y: Precise, budget: Budget, repair: bool
+    ) -> Self | None:
+        if compat.is_tracing():
+            return None
+        return self._from(self.weights, regression, y, budget, repair)
+
+    @classmethod
+    def _from(
+        cls, start: Precise | None, regression: Regression, y: Precise, budget: Budget, repair: bool
+    ) -> Self | None:
+        """`start` is a guess of the first weights."""
         source, stop = regression.source, regression.stop
         jitter: Scalar = 0.0
 
-        def solve(y: Array, regularizer: Ridge, jitter: Scalar) -> tuple[Precise, Outcome]:
+        def solve(
+            y: Array, regularizer: Ridge, jitter: Scalar, start: Array | None = None
+        ) -> tuple[Precise, Outcome]:
             system = System(regression.with_ridge(regularizer), jitter, budget)
-            weights, outcome = system.solve(y.astype(float), stop)
+            if start is not None:
+                start = jnp.pad(start.astype(float), ((0, len(y) - len(start)), (0, 0)))
+            weights, outcome = system.solve(y.astype(float), stop, start)
             return Double(weights), outcome
 
         first_jitter = ridge.first_jitter(source.count, source.epsilon(np.dtype(float)))
         if (found := ledger.current()) is not None:
             jitter = jnp.where(found.step > 0, first_jitter, 0.0)
-        weights, outcome = source.run(solve, y, regression.ridge, jitter)
+        weights, outcome = source.run(solve, y, regression.ridge, jitter, start)
         wants_float64 = outcome.stalled & ~(outcome.residual <= stop.tolerance) & (not repair)
         if found is not None:
             found.retry_unless(~wants_float64 & (~outcome.is_singular | (found.step > 0)))
@@ -80,13 +98,27 @@ class ConjugateGradients(Solver):
         ridge.report_indefinite(outcome.is_singular)
         outcome.report(stop)
         ridge.report_jitter(jitter)
-        return cls(weights=weights, jitter=jitter, **outcome._asdict())
+        y = y if source.wide else precision.rounded(y)
+        return cls(weights=weights, jitter=jitter, y=y, **outcome._asdict())
 
     def variances(self, regression: Regression, test: ExampleSet, budget: Budget) -> Variances:
+        return self._variances(regression, test, budget, joint=False)
+
+    def covariance(self, regression: Regression, test: ExampleSet, budget: Budget) -> Variances:
+        return self._variances(regression, test, budget, joint=True)
+
+    def _variances(
+        self, regression: Regression, test: ExampleSet, budget: Budget, joint: bool
+    ) -> Variances:
         source = regression.source
         point_bytes = 4 * iteration.VECTORS * source.count * source.itemsize
         points = (budget.limit - budget.least_tile) // point_bytes
         points = max(1, min(points, test.size(source.axis), _MOST_POINTS))
+        if joint:
+            points = test.size(source.axis)
+            solve_bytes = points * point_bytes // 2
+            left = require_covariance_room(points, solve_bytes, budget)
+            budget = budget._replace(resident=budget.limit - left - solve_bytes)
         budget = budget._replace(columns=points)
         self.cost(budget).require_within(budget)
 
@@ -94,7 +126,7 @@ class ConjugateGradients(Solver):
             system = System(regression.with_ridge(regularizer), self.jitter, budget)
 
             of = functools.partial(_variances, regression, system)
-            return regression.variances(of, test, points, system.tile_bytes)
+            return regression.variances(of, test, points, system.tile_bytes, joint)
 
         return source.run(with_ridge, regression.ridge)
 
@@ -174,9 +206,9 @@ class System:
 
         self._preconditioner = nystrom.build(entries, rank, diagonal, self._shift, self._progress)
 
-    def solve(self, b: Array, stop: Stop) -> tuple[Array, Outcome]:
+    def solve(self, b: Array, stop: Stop, start: Array | None = None) -> tuple[Array, Outcome]:
         arguments = self.times, self._preconditioner, b, stop, self._progress, self._agreed
-        return iteration.solve(*arguments)
+        return iteration.solve(*arguments, start)
 
     def times(self, v: Array) -> Array:
         v = self._agreed(v)

@@ -141,7 +141,7 @@ class Deferred(Node):
         wide = not reports.is_traced(summary.widened) and bool(np.any(summary.widened))
         regression, budget = _in_precision(wide, regression, self.budget)
         weights = weights if regression.source.wide else precision.rounded(weights)
-        known = summary._asdict() | {"weights": weights}
+        known = summary._asdict() | {"weights": weights, "y": self.y}
         if known.keys() >= set(self.method._children):
             return regression, self.method(**known)
         if len(weights.shape) == 2 and self._is_known(regression):

@@ -3,16 +3,21 @@
 import abc
 from typing import ClassVar, NamedTuple, NoReturn, Self
 
+import jax
 from jax import Array
 
 from ntkbatch._core.node import Node
 from ntkbatch._core.types import AnyArray, Scalar
 from ntkbatch._predict.example_set import ExampleSet
-from ntkbatch._predict.precision import Precise
+from ntkbatch._predict.precision import Double, Precise
 from ntkbatch._predict.regression import Regression
+from ntkbatch._predict.ridge import Ridge
 from ntkbatch._predict.solvers.budget import Budget
 from ntkbatch._predict.variances import Variances
 from ntkbatch._runtime.memory import MemoryBudgetError, format_bytes
+
+_COVARIANCES = 5
+"""How many matrices like a covariance are alive while it is computed."""
 
 
 class MemoryNeed(NamedTuple):
@@ -33,6 +38,15 @@ class MemoryNeed(NamedTuple):
             )
 
 
+def require_covariance_room(points: int, solve_bytes: int, budget: Budget) -> int:
+    """Returns what is left for tiles, beside the solve for all `points` and their covariance."""
+    needed = budget.resident + solve_bytes + _COVARIANCES * points**2 * budget.itemsize
+    least = needed + max(budget.least_tile, needed // 16)
+    summary = f"The covariance of {points:,} points needs {format_bytes(least)}"
+    MemoryNeed(least, summary, "ask for fewer at once, or for `variance`").require_within(budget)
+    return budget.limit - needed
+
+
 class Solver(Node, abc.ABC):
     """The class is a method of solving, and an instance is what it made of one training set.
 
@@ -47,11 +61,13 @@ class Solver(Node, abc.ABC):
     weights: Precise
     """(K + ridge)⁻¹ y, with a column for each output."""
     jitter: Scalar
+    y: Precise | None = None
+    """The labels, which files of format 1 lack."""
     residual: Array | None = None
     passes: Array | None = None
 
     def __init__(self, **arrays: object) -> None:
-        self._set(**{name: arrays[name] for name in self._children})
+        self._set(**{name: arrays.get(name) for name in self._children})
 
     def arrays(self) -> dict[str, object]:
         return {name: getattr(self, name) for name in self._children}
@@ -70,14 +86,46 @@ class Solver(Node, abc.ABC):
         without it returns None, to be asked again in float64.
         """
 
+    def labels(self, regression: Regression, budget: Budget) -> Precise:
+        """Those that it was fitted to. If they were not kept, (K + ridge) times the weights."""
+        if self.y is not None:
+            return self.y
+        name, source = regression.kernel, regression.source
+        source = source.with_options(memory_limit=max(budget.limit // 4, budget.least_tile))
+
+        def product(weights: Array, regularizer: Ridge) -> Precise:
+            diagonal = source.diagonal(name, source.train)
+            shift = regularizer.shift(diagonal) + self.jitter * diagonal
+            return Double(source.products((name,), None, weights)[name] + shift[:, None] * weights)
+
+        return source.run(product, self.weights, regression.ridge)
+
+    def extended(
+        self, regression: Regression, y: Precise, budget: Budget, repair: bool
+    ) -> Self | None:
+        """As `fit`, for a training set that starts with its own. None asks for a new `fit`."""
+        return None
+
+    def for_scores(self, budget: Budget) -> Self:
+        """With whatever `extended` has put off done, which the scores need."""
+        return self
+
+    def resident_bytes(self) -> int:
+        """What it keeps on the device."""
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self) if isinstance(x, Array))
+
     def mean(self, regression: Regression, test: ExampleSet) -> AnyArray:
         """The predictions, with a column for each output."""
         source, name = regression.source, regression.kernel
-        return source.run(lambda w: source.products((name,), test, w)[name], self.weights)
+        return source.run_on_host(lambda w: source.products((name,), test, w)[name], self.weights)
 
     @abc.abstractmethod
     def variances(self, regression: Regression, test: ExampleSet, budget: Budget) -> Variances:
         """One for each example of `test`. `Regression.variances` supplies their kernels."""
+
+    def covariance(self, regression: Regression, test: ExampleSet, budget: Budget) -> Variances:
+        """The same with their covariance, for which all of `test` must fit at once."""
+        self.refuse("The covariance")
 
     def log_marginal_likelihood(self) -> Array:
         self.refuse("The log marginal likelihood")

@@ -24,6 +24,12 @@ def candidates(asked: object) -> list[type[Solver]]:
     return [SOLVERS[_ALIASES.get(name, name)]]
 
 
+def successors(name: str) -> list[type[Solver]]:
+    """For a training set that grows: the solver that it has, and then the exact ones after that."""
+    later = list(SOLVERS.values())[list(SOLVERS).index(name) + 1 :]
+    return [SOLVERS[name], *(solver for solver in later if solver.is_exact)]
+
+
 def choose(allowed: list[type[Solver]], budget: Budget) -> tuple[type[Solver], str]:
     """The first that fits, and why that one."""
     costs = [solver.cost(budget) for solver in allowed]
