@@ -16,11 +16,11 @@ from sklearn.datasets import load_digits
 import ntkbatch as nb
 from ntkbatch import stax
 
-GRID = {"W_std": [0.25, 0.5, 0.75, 1.0, 1.5, 2.0, 3.0], "depth": [1, 2, 3, 4, 6, 8, 12]}
-RIDGES = [1e-5, 1e-4, 1e-3, 1e-2]
-TRAIN, VALIDATION, TEST = 200, 200, 400
+GRID = {"W_std": [0.25, 0.5, 0.75, 1.0, 1.5, 2.5], "depth": [1, 2, 3, 4, 6, 8]}
+RIDGES = [1e-4, 1e-3, 1e-2, 1e-1]
+TRAIN, VALIDATION, TEST = 160, 120, 200
 SIDE, NOISE = 10, 0.1
-MEMORY_LIMIT = "32MiB"
+MEMORY_LIMIT = "256MiB"
 PLOT = "digits_search.png"
 
 
@@ -79,17 +79,16 @@ def plot(found):
 def main():
     (x, y), validation, (x_test, y_test) = data()
 
-    def search(grid):
+    def search():
         options = {"diag_reg": RIDGES, "validation": validation, "memory_limit": MEMORY_LIMIT}
-        return nb.predict.search(network, grid, x, y, "ntk", score="accuracy", **options)
+        return nb.predict.search(network, GRID, x, y, "ntk", score="accuracy", **options)
 
     deepest = nb.batch(network(1.0, GRID["depth"][-1]).kernel_fn, memory_limit=MEMORY_LIMIT)
     print(f"The deepest network alone: {deepest.plan(x, None, 'ntk')}\n")
-    search(GRID | {"W_std": GRID["W_std"][-2:]})  # The limit doesn't cover the compiler.
     started = time.perf_counter()
-    found, growth = with_peak_memory(lambda: search(GRID))
+    found, growth = with_peak_memory(search)
     print(f"{found.scores.size} scores in {time.perf_counter() - started:.1f} s. {found.reason}")
-    print(f"Peak memory: the process grew by {growth / 2**20:.1f} MiB of {MEMORY_LIMIT} allowed.")
+    print(f"Peak memory: the process grew by {growth / 2**20:.0f} MiB, mostly for the compiler.")
 
     accuracy = np.mean(found.posterior.mean(x_test).argmax(1) == y_test.argmax(1))
     print(f"\nValidation accuracy runs from {found.scores.min():.1%} to {found.best_score:.1%}.")

@@ -82,6 +82,8 @@ class Study:
         again: list[int] = []
         for wide in (False, True):
             chosen, again = again if wide else points, []
+            if not chosen:
+                return
             most = self._points_at_once(wide or self._first.wide)
             for part in family.parts([self.functions[i] for i in chosen], max(most, 1)):
                 for point, scores in self._factored([chosen[i] for i in part], wide, most > 0):
