@@ -19,7 +19,6 @@ from ntkbatch._predict import (
     archive,
     draws,
     growth,
-    host,
     kernel_argument,
     precision,
     questions,
@@ -250,7 +249,7 @@ class Posterior(Node):
             >>> print(f"{posterior.leave_one_out_error():.3f}")  # They lie on one line.
             0.000
         """
-        return host.applied(lambda errors: (errors**2).mean(), left_out_errors(self))
+        return self._answer(questions.leave_one_out_error)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file, atomically, that `load` reads.

@@ -40,6 +40,10 @@ def log_marginal_likelihood(regression: Regression, solver: Solver) -> Array:
     return solver.for_scores(_budget(regression, solver)).log_marginal_likelihood()
 
 
+def leave_one_out_error(regression: Regression, solver: Solver) -> Array:
+    return host.applied(lambda errors: (errors**2).mean(), left_out_errors(regression, solver))
+
+
 def left_out_errors(regression: Regression, solver: Solver) -> Array:
     return solver.for_scores(_budget(regression, solver)).left_out_errors()
 

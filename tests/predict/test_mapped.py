@@ -1,6 +1,7 @@
 """Prediction under `vmap`: a loop's answers, in the memory of one of its steps."""
 
 import contextlib
+import functools
 import pickle
 import re
 import warnings
@@ -51,16 +52,14 @@ def told():
     messages += [str(warning.message) for warning in caught]
 
 
-def large(name, w, diag_reg=1e-3):
+def large(name, w):
     x, y = examples(700, 5), examples(700, 8, seed=1)
-    kernel_fn = one_device(mlp(w), memory_limit=LIMIT)
+    kernel_fn = one_device(stax.Dense(1, w), memory_limit=LIMIT)
     if name.startswith("ensemble"):
         count = 600 if name == "ensemble in time" else 700
         predict_fn = predict.gradient_descent_mse_ensemble(kernel_fn, x[:count], y[:count], 1, 1e-3)
         return predict_fn(1e3 if count == 600 else None, Z, "ntk", count == 700)[-1]
-    posterior = predict.fit(
-        kernel_fn, x, y, diag_reg=diag_reg, solver="cg" * (name == "cg") or "auto"
-    )
+    posterior = predict.fit(kernel_fn, x, y, solver="cg" if name == "cg" else "cholesky")
     if name in ("mean", "cg", "variance"):
         return (posterior.variance if name == "variance" else posterior.mean)(Z)
     return getattr(posterior, name)()
@@ -76,6 +75,7 @@ def slopes(function):
         ("mean", jax.vmap),
         ("ensemble", jax.vmap),
         thorough("mean", slopes),
+        thorough("log_marginal_likelihood", slopes),
         thorough("variance", jax.vmap),
         thorough("leave_one_out_error", jax.vmap),
         thorough("cg", jax.vmap),
@@ -187,6 +187,27 @@ def test_labels_and_test_sets_share_a_factorization(monkeypatch):
     exact = [[regression.posterior("ntk", X[:7], y, z, 0.1)[0] for z in zs] for y in ys]
     assert_close(means, np.array(exact), 1e-4)
     assert len(count) == 1
+
+
+@pytest.mark.parametrize("order", [1, thorough(2)])
+def test_derivatives_of_the_weights_and_the_scores(order):
+    kernel, change = (mlp_ntk(examples(12, 5, seed=seed)).astype("f") for seed in (0, 3))
+
+    def traced(w):
+        matrix, ridge = kernel + w * change, {"diag_reg": w**2, "diag_reg_absolute_scale": True}
+        scores = predict.log_marginal_likelihood, predict.leave_one_out_error
+        first = predict.gp_inference(matrix, Y, **ridge)("nngp", np.eye(12)[:1])[0, 0]
+        return jnp.stack([first, *(score(matrix, Y, **ridge) for score in scores)])
+
+    def exact(w):
+        inverse = np.linalg.inv(kernel + w * change.astype(float) + w**2 * np.eye(12))
+        weights, volume = inverse @ Y, 12 * np.log(2 * np.pi) - np.linalg.slogdet(inverse)[1]
+        left_out = np.mean((weights / inverse.diagonal()[:, None]) ** 2)
+        return np.array([weights[0, 0], -(Y * weights).sum() / 2 - volume, left_out])
+
+    for _ in range(order):
+        traced, exact = jax.jacrev(traced), functools.partial(regression.slope, exact, step=1e-4)
+    assert_close(jax.jit(traced)(0.5), exact(0.5), 1e-4)
 
 
 @pytest.mark.parametrize(

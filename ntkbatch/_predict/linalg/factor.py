@@ -9,12 +9,14 @@ from jax import Array
 
 from ntkbatch._core.types import AnyArray
 from ntkbatch._predict import host, ledger, precision, reports, ridge
-from ntkbatch._predict.linalg import lapack
+from ntkbatch._predict.linalg import derivatives, lapack
 from ntkbatch._predict.precision import Double, Precise, plain
 from ntkbatch._predict.ridge import Ridge
 
 _SKETCH = 8
 _INVERSE_ITERATIONS = 2
+_FINE = 1e-10
+"""A kernel whose last digit is smaller has more than float32 holds."""
 
 
 class Factor(NamedTuple):
@@ -131,9 +133,14 @@ def of_matrix(
     # A blank example has no variance, and so no scale of its own.
     fallback = xp.where(diagonal.max() > 0, xp.abs(diagonal).mean(), 1)
     scale = xp.where(diagonal > 0, diagonal, fallback)
-    lower = lapack.shifted_cholesky(kernel, regularizer.shift(diagonal) + jitter * scale)
-    weights = lapack.cho_solve(lower, y, lower=True)
-    return assessed(lower, weights, y, scale[:, None], jitter, epsilon)
+    shift, scale = regularizer.shift(diagonal) + jitter * scale, scale[:, None]
+    lower = lapack.shifted_cholesky(kernel, shift)
+    if xp is np:
+        return assessed(lower, lapack.cho_solve(lower, y, lower=True), y, scale, jitter, epsilon)
+    parts = kernel, shift, lower
+    weights, volume = derivatives.solve(*parts, y), derivatives.log_determinant(*parts)
+    lower = lower if epsilon < _FINE else derivatives.single(*parts)
+    return assessed(lower, weights, y, scale, jitter, epsilon, log_determinant=volume)
 
 
 _attempt = host.or_precise(of_matrix)
@@ -147,14 +154,17 @@ def assessed(
     jitter: Array,
     epsilon: float,
     share: Array | float = 1.0,
+    log_determinant: Array | None = None,
 ) -> Factor:
     """`scale` is a column with each example's size. That `share` of the least eigenvalue counts."""
     xp, side = host.namespace(lower), len(lower)
-    volume = 2 * xp.log(xp.diagonal(lower)).sum() + side * math.log(2 * math.pi)
+    if log_determinant is None:
+        log_determinant = 2 * xp.log(xp.diagonal(lower)).sum()
+    volume = log_determinant + side * math.log(2 * math.pi)
     log_likelihood = -((y * weights).sum() + y.shape[1] * volume) / 2
     least = _least_eigenvalue(*host.stop_gradient((lower, scale)))
     return Factor(
-        Double(lower) if epsilon < 1e-10 else lower,
+        Double(lower) if epsilon < _FINE else lower,
         Double(weights),
         jitter,
         share * least > ridge.rounding_floor(side, epsilon),

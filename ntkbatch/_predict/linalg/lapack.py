@@ -128,12 +128,16 @@ _eigh_p = _primitive("eigh", lambda a: list(jnp.linalg.eigh(a, symmetrize_input=
 _solve_p = _primitive("triangular_solve", _solve)
 
 
-def _cholesky_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[list[Array], ...]:
+def cholesky_change(lower: Array, d_matrix: Array) -> Array:
     """dL = L Φ(L⁻¹ dA L⁻ᵀ), where Φ keeps the lower triangle and half the diagonal."""
-    lower = cholesky(primals[0])
-    half = solve_triangular(lower, tangents[0].mT, True, False)
+    half = solve_triangular(lower, d_matrix.mT, True, False)
     whitened = solve_triangular(lower, half.mT, True, False)
-    return [lower], [_dot(lower, jnp.tril(whitened) + jnp.tril(whitened, -1)) / 2]
+    return _dot(lower, jnp.tril(whitened) + jnp.tril(whitened, -1)) / 2
+
+
+def _cholesky_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[list[Array], ...]:
+    lower = cholesky(primals[0])
+    return [lower], [cholesky_change(lower, tangents[0])]
 
 
 def _eigh_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[list[Array], ...]:
@@ -159,7 +163,9 @@ def _solve_jvp(
 def _solve_transpose(
     cotangents: Sequence[Array], a: Array, _: object, *, lower: bool, transposed: bool
 ) -> list[Array | None]:
-    return [None, solve_triangular(a, ad.instantiate_zeros(cotangents[0]), lower, not transposed)]
+    if type(cotangents[0]) is ad.Zero:
+        return [None, None]
+    return [None, solve_triangular(a, cotangents[0], lower, not transposed)]
 
 
 ad.primitive_jvps.update({_cholesky_p: _cholesky_jvp, _eigh_p: _eigh_jvp, _solve_p: _solve_jvp})
