@@ -229,7 +229,8 @@ def test_under_jit_and_grad():
 def test_under_jit_a_repeated_example_without_a_ridge_warns():
     posterior = predict.fit(mlp().kernel_fn, X, Y, diag_reg=0)
     with pytest.warns(predict.AccuracyWarning, match="singular"):
-        jax.block_until_ready(jax.jit(predict.Posterior.update)(posterior, X[:1], Y[:1]))
+        updated = jax.jit(predict.Posterior.update)(posterior, X[:1], Y[:1])
+        assert np.isnan(updated.weights).all()
         jax.effects_barrier()
 
 

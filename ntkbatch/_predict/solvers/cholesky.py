@@ -92,6 +92,9 @@ class Cholesky(Solver):
         factors, drift = extension.extend(*data, epsilon=epsilon, widen=widen)
         if compat.is_tracing():
             reports.report(~factors.sound, _UNSOUND)
+            lost = jnp.where(factors.sound, 1, np.nan)
+            spoilt = {key: getattr(factors, key) for key in ("lower", "weights", "log_likelihood")}
+            factors = factors._replace(**jax.tree.map(lambda x: x * lost, spoilt))
             ridge.report_jitter(factors.jitter)
             ridge.report_doubt(jnp.where(factors.sound & (factors.jitter == 0), factors.doubt, 0))
         else:
@@ -179,7 +182,7 @@ class Cholesky(Solver):
 
 _UNSOUND = (
     "The new examples make the kernel singular to within its rounding errors, or change its scale "
-    "too much, so the updated posterior is meaningless. Call `update` outside `jit`, `vmap` and "
+    "too much, so the updated posterior gives NaN. Call `update` outside `jit`, `vmap` and "
     f"`grad`, where it then fits again. {ridge.REMEDY}"
 )
 
