@@ -48,7 +48,10 @@ def fetched(tree: _Tree) -> _Tree:
 
 def placed(tree: _Tree) -> _Tree:
     """The inverse of `fetched`, for arrays that nothing will change."""
-    return jax.tree.map(lambda x: precision.put(x) if _is_numpy(x) else x, tree)
+    if compat.is_tracing():
+        return jax.tree.map(lambda x: jnp.asarray(x) if _is_numpy(x) else x, tree)
+    moved = iter(jax.device_put([x for x in jax.tree.leaves(tree) if _is_numpy(x)]))  # One call.
+    return jax.tree.map(lambda x: next(moved) if _is_numpy(x) else x, tree)
 
 
 def near(tree: _Tree) -> _Tree:

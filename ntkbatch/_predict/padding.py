@@ -58,12 +58,16 @@ def with_zeros(array: AnyArray, size: int, axis: int = 0) -> Array:
     return precision.put(np.concatenate([array, np.zeros(shape, array.dtype)], axis))
 
 
-def cut(result: AnyArray, counts: Sequence[int], bound: Bound) -> AnyArray:
-    """A result of the call, whole and with the true numbers of examples on its first axes."""
+def cut(result: AnyArray, counts: Sequence[int], bound: Bound, on_host: bool) -> AnyArray:
+    """A result of the call, whole and with the true numbers of examples on its first axes.
+
+    If `on_host`, it may be a view in NumPy.
+    """
     result = placement.whole(result)
     if tuple(counts) == tuple(bound.tiled.layout.sizes[: len(counts)]) or compat.is_tracing():
         return result
-    return host.placed(np.asarray(result)[tuple(map(slice, counts))].copy())
+    view = np.asarray(result)[tuple(map(slice, counts))]
+    return view if on_host else precision.put(view.copy())
 
 
 def is_pairwise(job: Job) -> bool:

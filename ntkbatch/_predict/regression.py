@@ -113,7 +113,7 @@ class Regression(Node):
 
         def of(block: ExampleSet) -> Variances:
             kernels = limited.kernels(
-                tuple(dict.fromkeys((prior, self.kernel))), block, source.train
+                tuple(dict.fromkeys((prior, self.kernel))), block, source.train, on_host=True
             )
             epsilon = source.epsilon(kernels[prior].dtype)
             cross = {name: host.floats(kernels.pop(name)).T for name in list(kernels)}

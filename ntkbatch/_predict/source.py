@@ -32,7 +32,7 @@ from ntkbatch._runtime.devices import default_device
 
 INPUT_SHARE = 0.25
 """Inputs that take no more of the limit are read from disk, and `fit` puts them on the device."""
-_DIAGONAL_BLOCK, _CHEAP_BLOCK, _CHEAP_PAIR_SECONDS = 64, 256, 3e-8
+_DIAGONAL_BLOCK, _CHEAP_BLOCK, _CHEAP_PAIR_SECONDS = 64, 512, 1e-8
 """Where pairs take less than that, a further call costs more than those of a larger block."""
 _Result = TypeVar("_Result")
 
@@ -243,14 +243,21 @@ class Source(Node):
         return host.call(function, *args) if self.wide else self.run(function, *host.fetched(args))
 
     def kernels(
-        self, names: tuple[Name, ...], first: ExampleSet, second: ExampleSet | None
+        self,
+        names: tuple[Name, ...],
+        first: ExampleSet,
+        second: ExampleSet | None,
+        on_host: bool = False,
     ) -> dict[Name, AnyArray]:
-        """To be called inside `run`, as are the methods below."""
+        """To be called inside `run`, as are the methods below.
+
+        `on_host` is for a caller that would take them to NumPy anyway, which spares a copy.
+        """
         with self._full_products():
             bound = self._bind(names, first, second)
             result = self.tiler.run(bound)
         sizes = first.size(self.axis), (second or first).size(self.axis)
-        return {name: padding.cut(_field(result, name), sizes, bound) for name in names}
+        return {name: padding.cut(_field(result, name), sizes, bound, on_host) for name in names}
 
     def is_pairwise(self, name: Name, examples: ExampleSet) -> bool:
         """Whether the kernel of two examples is the same whichever others are in their sets."""
@@ -302,7 +309,7 @@ class Source(Node):
         with self._full_products():
             results = matvec.products(bound, v, [index in wanted for index in outputs])
         sizes = (sets[0].size(self.axis),)
-        return {n: padding.cut(results[wanted.index(place[n])], sizes, bound) for n in names}
+        return {n: padding.cut(results[wanted.index(place[n])], sizes, bound, False) for n in names}
 
     def diagonal(self, name: Name, examples: ExampleSet) -> Array:
         """k(x, x) for each example, from small blocks along the diagonal."""
@@ -311,7 +318,7 @@ class Source(Node):
         local = self.with_options(progress=False, **devices)
 
         def of(block: ExampleSet) -> Array:
-            kernel = local.kernels((name,), block, None)[name]
+            kernel = local.kernels((name,), block, None, on_host=True)[name]
             require_matrix(kernel.shape)
             return host.floats(kernel).diagonal()
 

@@ -53,7 +53,8 @@ def test_a_predictor_built_outside_serves_inside_and_after():
     with logged_plans() as plans:
         assert_close(jax.jit(predict_fn, static_argnums=2)(3.0, Z, "ntk"), expected)
         assert_close(predict_fn(3.0, Z, "ntk"), expected)
-    assert [plan.result_bytes for plan in plans] == [4 * 8 * 8, 4 * Z.shape[0] * 2, 4 * 6 * 2]
+    # Outside `jit` the sets are filled up to 64 examples.
+    assert [plan.result_bytes for plan in plans] == [4 * 64 * 64, 4 * Z.shape[0] * 2, 4 * 64 * 2]
 
 
 def test_a_known_kernel_serves_under_pmap():

@@ -64,6 +64,17 @@ def test_a_saved_posterior_predicts(folder, name):
     assert_as_stored(released.POSTERIORS[name].use(predict.load(path)), path)
 
 
+@pytest.mark.parametrize(
+    "file", ["posterior_cholesky.pickle", "posterior_own.pickle", "float64.npz", "cg.npz"]
+)
+def test_a_posterior_grows_though_its_labels_were_not_stored(folder, file):
+    path, name = folder / file, file.split(".")[0]
+    old = predict.load(path) if path.suffix == ".npz" else pickle.loads(path.read_bytes())
+    new = (released.PICKLES | released.POSTERIORS)[name].make()
+    x, y = released.Z[:2], released.Y[:2]
+    assert_close(*(each.update(x, y, noise=0.1).weights for each in (old, new)), 1e-3)
+
+
 @pytest.mark.parametrize("name", released.STORES)
 def test_a_store_opens_or_resumes_and_keeps_its_chunks(folder, name, tmp_path):
     def chunks():

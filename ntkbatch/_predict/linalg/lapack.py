@@ -7,8 +7,10 @@ NumPy arrays go straight to the BLAS and LAPACK that JAX calls, so that nothing 
 """
 
 import functools
+import importlib
 import math
 from collections.abc import Callable, Sequence
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +18,9 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
-from scipy import linalg  # type: ignore[import-untyped]
 
 from ntkbatch._core import compat
+from ntkbatch._predict.linalg import threads
 
 _dot = functools.partial(jnp.matmul, precision="highest")
 
@@ -28,8 +30,9 @@ def matmul(a: Array, b: Array) -> Array:
     if not _are_numpy(a, b):
         return _dot(a, b)
     (first, flip_first), (second, flip_second) = _by_columns(b.T), _by_columns(a.T)
-    gemm = linalg.get_blas_funcs("gemm", (a, b))
-    return gemm(1, first, second, trans_a=flip_first, trans_b=flip_second).T
+    gemm = scipy_linalg().get_blas_funcs("gemm", (a, b))
+    with threads.for_work(a.size * b.shape[1]):
+        return gemm(1, first, second, trans_a=flip_first, trans_b=flip_second).T
 
 
 def cholesky(matrix: Array) -> Array:
@@ -43,7 +46,9 @@ def shifted_cholesky(matrix: Array, shift: Array) -> Array:
         return cholesky(matrix + jnp.where(jnp.eye(len(matrix), dtype=bool), shift[:, None], 0))
     shifted = np.array(matrix, order="C")
     shifted[np.diag_indices(len(matrix))] += shift
-    upper, failure = linalg.get_lapack_funcs("potrf", (shifted,))(shifted.T, overwrite_a=True)
+    potrf = scipy_linalg().get_lapack_funcs("potrf", (shifted,))
+    with threads.for_work(len(matrix) ** 3 / 6):
+        upper, failure = potrf(shifted.T, overwrite_a=True)
     if failure:
         upper.fill(np.nan)
     return upper.T
@@ -52,7 +57,8 @@ def shifted_cholesky(matrix: Array, shift: Array) -> Array:
 def eigh(matrix: Array) -> tuple[Array, Array]:
     """The eigenvalues of a symmetric matrix, in rising order, and its eigenvectors."""
     if _are_numpy(matrix) and matrix.ndim == 2 and np.isfinite(matrix).all():
-        return linalg.eigh((matrix + matrix.T).T / 2, overwrite_a=True, driver="evd")
+        with threads.for_work(2 * len(matrix) ** 3):
+            return scipy_linalg().eigh((matrix + matrix.T).T / 2, overwrite_a=True, driver="evd")
     values, vectors = _eigh_p.bind((matrix + jnp.swapaxes(matrix, -1, -2)) / 2)
     return values, vectors
 
@@ -61,8 +67,14 @@ def solve_triangular(a: Array, b: Array, lower: bool, transposed: bool) -> Array
     """a⁻¹ b or a⁻ᵀ b, for the `lower` or the upper triangle of `a`."""
     if _are_numpy(a, b) and a.ndim == 2:
         (a, is_flipped), (b, on_right) = _by_columns(a), _by_columns(b)
-        form = {"lower": lower != is_flipped, "trans_a": transposed ^ is_flipped ^ on_right}
-        x = linalg.get_blas_funcs("trsm", (a, b))(1, a, b, side=on_right, **form)
+        lower, transposed = lower != is_flipped, transposed != is_flipped
+        trsv, trsm = scipy_linalg().get_blas_funcs(("trsv", "trsm"), (a, b))
+        if (
+            b.shape == (len(a), 1) and b.size and not on_right
+        ):  # trsm would first repack the matrix.
+            return trsv(a, b[:, 0], lower=lower, trans=transposed)[:, None]
+        with threads.for_work(len(a) * b.size / 2):
+            x = trsm(1, a, b, side=on_right, lower=lower, trans_a=transposed != on_right)
         return x.T if on_right else x
     dtype = jnp.result_type(a, b)
     operands = compat.vary_together((a.astype(dtype), b.astype(dtype)))
@@ -72,6 +84,11 @@ def solve_triangular(a: Array, b: Array, lower: bool, transposed: bool) -> Array
 def cho_solve(a: Array, b: Array, lower: bool) -> Array:
     """(a aᵀ)⁻¹ b if `a` is `lower`, and otherwise (aᵀ a)⁻¹ b."""
     return solve_triangular(a, solve_triangular(a, b, lower, not lower), lower, lower)
+
+
+def scipy_linalg() -> ModuleType:
+    """Imported when it is first needed, as JAX does, since that takes a while."""
+    return importlib.import_module("scipy.linalg")
 
 
 def _are_numpy(*arrays: object) -> bool:

@@ -26,6 +26,8 @@ _USABLE_SHARE = 0.85
 _MOST_POINTS = 2048
 _COLUMNS, _DRIFT_COLUMNS = 8, 14
 """How many columns of a kernel are alive for each test point, without a drift and with one."""
+_MOST_WIDENED = 1024
+"""An update copies no larger float32 factor to float64, which would take most of its time."""
 _WORTH_SETTLING = 0.25
 """With more test points for each example, a factor without a drift saves more than it costs."""
 
@@ -88,7 +90,7 @@ class Cholesky(Solver):
         reports.require_finite(kernels, "The new examples' kernel", ridge.FINITE_KERNEL)
         epsilon = precision.epsilon(self.lower, kernels.corner)
         data = self.lower, self.drift, self.jitter, kernels, y, regression.ridge
-        widen = source.wide or not _is_lean(budget)
+        widen = source.wide or (source.count <= _MOST_WIDENED and not _is_lean(budget))
         factors, drift = extension.extend(*data, epsilon=epsilon, widen=widen)
         if compat.is_tracing():
             reports.report(~factors.sound, _UNSOUND)
@@ -198,7 +200,9 @@ def _borders(
     source: Source, names: tuple[Name, ...], added: ExampleSet, old: int
 ) -> dict[Name, Border]:
     """Against the joined set: Dropout would take a copy of the old set for that very set."""
-    cross, corner = (source.kernels(names, added, other) for other in (source.train, None))
+    cross, corner = (
+        source.kernels(names, added, other, on_host=True) for other in (source.train, None)
+    )
     kernels = {name: (host.near(cross[name])[:, :old], corner[name]) for name in names}
     return {name: Border(*jax.tree.map(Double, pair)) for name, pair in kernels.items()}
 
