@@ -120,7 +120,8 @@ def _side_by_side(first: jax.Array, second: jax.Array) -> jax.Array:
 
 def _pairs_per_block(program: Program, x: jax.Array, platform: str) -> int:
     entries = math.prod(x.shape[1:-1]) ** (2 if structure.pools(program) else 1)
-    return _entries(platform) // entries
+    # A block holds the results of all its readouts, which may outweigh its few working arrays.
+    return _entries(platform) // max(entries, structure.readouts(program) // 4)
 
 
 def _entries(platform: str) -> int:

@@ -34,7 +34,7 @@ struct Step {
 
 // Steps that keep offsets apart, then a sink that mixes them.
 //
-// A readout ends a stage too, and the stages of its tail follow. After those, a stage `resumes` from
+// A readout ends a stage too, and the stages of its tail follow. Then a stage `resumes` from
 // the buffers that the first one left. Stages that are joined so run together, offset by offset.
 struct Stage {
   std::int32_t first_step, tail_step, end_step;  // no other stage reads the steps from tail_step on

@@ -282,9 +282,23 @@ class Dense {
     }
   }
 
+  // Asks for the cache lines of a block of a result all at once, where stores would wait in turn.
+  void prefetch(const T* corner, Index rows, Index columns) const {
+    constexpr Index kLine = 64 / sizeof(T);
+    for (Index r = 0; r < rows; ++r, corner += sides_.row_stride) {
+      for (Index c = 0; c < columns + kLine - 1; c += kLine) {
+        __builtin_prefetch(corner + least(c, columns - 1), 1, 2);
+      }
+    }
+  }
+
   void write(const V* tile, T* out, Index row, Index rows, Index column, Index columns) const {
     const T* values = tile->lanes();
     bool mirror = header_.job == kTriangle;
+    if (header_.outputs > 1 && sides_.column_stride == 1) {  // Writing then rivals the arithmetic.
+      prefetch(out + row * sides_.row_stride + column, rows, columns);
+      if (mirror) prefetch(out + column * sides_.row_stride + row, columns, rows);
+    }
     for (Index r = 0; r < rows; ++r) {
       Index c = mirror ? most(0, row + r - column) : 0;
       T* to = out + (row + r) * sides_.row_stride + column * sides_.column_stride;

@@ -164,7 +164,8 @@ class Stages {
     }
     each_joined(first, [&](int, const Stage& stage) {
       if (stage.sink == kPool) return;
-      Total<T>*totals = carries[stage.output].totals, total = totals[kRecorded];
+      Total<T>* totals = carries[stage.output].totals;
+      Total<T> total = totals[kRecorded];
       for (Index task = 0; task < tasks; ++task) total += totals[kFirstTask + task];
       totals[kMean] = total;
     });
