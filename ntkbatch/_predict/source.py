@@ -264,6 +264,12 @@ class Source(Node):
         with self._full_products():
             return padding.is_pairwise(self._bind((name,), examples, self.train).tiled.job)
 
+    def family_parts(
+        self, functions: Sequence[family.KernelFn], most: int, name: Name
+    ) -> list[list[int]]:
+        """`family.parts` for the training set's kernel."""
+        return family.parts(functions, most, *self._arguments((name,), self.train, None))
+
     def family_kernels(
         self,
         functions: Sequence[family.KernelFn],
@@ -271,7 +277,7 @@ class Source(Node):
         first: ExampleSet,
         second: ExampleSet | None,
     ) -> AnyArray:
-        """The kernel of each of `functions` in place of its own, for one of `family.parts`."""
+        """The kernel of each of `functions` in place of its own, for one of `family_parts`."""
         args, keywords = self._arguments((name,), first, second)
         with self._full_products():
             return _field(family.kernels(self.tiler, functions, args, keywords), name)

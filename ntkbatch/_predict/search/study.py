@@ -85,7 +85,8 @@ class Study:
             if not chosen:
                 return
             most = self._points_at_once(wide or self._first.wide)
-            for part in family.parts([self.functions[i] for i in chosen], max(most, 1)):
+            functions = [self.functions[point] for point in chosen]
+            for part in self._first.family_parts(functions, max(most, 1), KERNEL_OF[self.get]):
                 for point, scores in self._factored([chosen[i] for i in part], wide, most > 0):
                     if scores is None:
                         again.append(point)
