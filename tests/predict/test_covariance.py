@@ -56,6 +56,7 @@ def test_a_singular_covariance():
     np.testing.assert_allclose(draws[:, 2:], draws[:, :1] * [[[1], [2]]], atol=2e-3)
 
 
+@pytest.mark.thorough
 def test_under_jit_and_grad():
     posterior = predict.fit(mlp().kernel_fn, X, Y, "nngp", **RIDGE)
     z, change = Z[[0, 1, 1]], Z[[2, 3, 3]]

@@ -23,7 +23,10 @@ def assert_compiles_once(step, sizes=(20, 21, 22, 23)):
     assert not programs
 
 
-@pytest.mark.parametrize(("get", "options"), [("ntk", {}), ("nngp", {"compute_dtype": "float64"})])
+@pytest.mark.parametrize(
+    ("get", "options"),
+    [("ntk", {}), pytest.param("nngp", {"compute_dtype": "float64"}, marks=pytest.mark.thorough)],
+)
 def test_fitting_and_updating_sets_that_grow(get, options):
     kernel_fn = mlp().kernel_fn
 

@@ -128,6 +128,7 @@ def test_noise():
     assert_is_joined(one.update(X[12:], Y[12:], noise=0), np.r_[[0.3] * 12, [0.1] * 4])
 
 
+@pytest.mark.thorough
 def test_float64_with_and_without_the_flag():
     assert_is_joined(grown(diag_reg=0.1, compute_dtype="float64"), relative(), 3e-7)
     with compat.enable_x64(True):
@@ -174,6 +175,7 @@ def test_dropout_does_not_take_a_copy_of_the_old_set_for_that_set():
     assert_as_fit(stax.serial(*layers).kernel_fn, X[[0, 1, 2] * 2], 3)
 
 
+@pytest.mark.thorough
 def test_graphs():
     layers = stax.Dense(1), stax.Aggregate(1, 0, 2), stax.GlobalAvgPool(), stax.Dense(1)
     assert_as_fit(stax.serial(*layers).kernel_fn, examples(5, 3, 2), 3, examples(5, 3, 3, seed=4))
@@ -186,6 +188,7 @@ def test_a_kernel_that_couples_examples_is_computed_again():
     assert_as_fit(counted, X, 12)
 
 
+@pytest.mark.thorough
 def test_conjugate_gradients_start_from_their_weights():
     x, y = examples(300, 5), np.sin(examples(300, 5)[:, :1])
     options = {"solver": "cg", "diag_reg": 0.01, "memory_limit": "256KiB"}
@@ -209,6 +212,7 @@ def test_a_set_that_outgrows_cholesky_goes_on_within_the_limit():
     assert_close(larger.mean(Z), regression.posterior("ntk", x, y, Z, 0.1)[0], 1e-3)
 
 
+@pytest.mark.thorough
 def test_under_jit_and_grad():
     posterior = predict.fit(mlp().kernel_fn, X[:15], Y[:15], "nngp", diag_reg=0.1)
 
