@@ -14,12 +14,13 @@ from ntkbatch._core import accuracy, compat
 from ntkbatch._core.selection import pick
 from ntkbatch._core.types import AnyArray, Scalar, TreeDef
 from ntkbatch._engine.jobs import transfer
-from ntkbatch._predict import callback, host, ledger, precision
+from ntkbatch._predict import callback, host, in_turn, ledger, precision
 from ntkbatch._predict.ledger import Report
 from ntkbatch._runtime import devices, memory
 
 _WORTH_CHECKING = 2**26
 _MOST_NAMES = 4
+_FEW_ENTRIES, _ENTRIES_AT_ONCE = 2**10, 2**18
 _UNCHECKED = (
     "JAX has no CPU backend, so under `jit`, `vmap` and `grad` a prediction cannot report that it "
     "is inaccurate. Add one, as in JAX_PLATFORMS=cuda,cpu."
@@ -89,13 +90,21 @@ def _count_nonfinite(array: Array) -> Array:
     return jnp.sum(~jnp.isfinite(array), dtype=np.float32)
 
 
+def _count_in_turn(array: Array) -> Array:
+    """XLA may copy what it sums, which `vmap` would make a copy of every value's."""
+    if not is_traced(array) or ledger.current() or array.size < _FEW_ENTRIES:
+        return _count_nonfinite(array)
+    width = max(_ENTRIES_AT_ONCE // array.size, 1)
+    return in_turn.call(_count_nonfinite, (lax.stop_gradient(array),), (width,), is_closed=True)
+
+
 def require_finite(tree: object, name: str, advice: str = "Remove or replace them.") -> None:
     message = f"{name} has non-finite entries (NaN or infinity): {{:.0f}} of them. {advice}"
     for leaf in jax.tree.leaves(precision.all_rounded(tree)):
         leaf = host.near(leaf)
         if isinstance(leaf, jax.Array):
             with now_if_known(leaf):
-                count = _count_nonfinite(leaf)
+                count = _count_in_turn(leaf)
                 due = count > 0
         else:
             parts = (leaf[window] for window in transfer.slabs(leaf.shape, leaf.dtype.itemsize))

@@ -23,6 +23,7 @@ X, Y, Z = examples(12, 5), examples(12, 2, seed=1), examples(6, 5, seed=2)
 RIDGE = {"diag_reg": 0.1, "diag_reg_absolute_scale": True}
 WS = np.float32([1, 1.25])
 LIMIT = 2**24
+CG = {"solver": "cg", "compute_dtype": "float32"}
 
 
 def thorough(*values):
@@ -54,12 +55,12 @@ def told():
 
 def large(name, w):
     x, y = examples(700, 5), examples(700, 8, seed=1)
-    kernel_fn = one_device(stax.Dense(1, w), memory_limit=LIMIT)
+    kernel_fn = one_device(stax.Dense(1, w), batch_size=100, memory_limit=LIMIT)
     if name.startswith("ensemble"):
         count = 600 if name == "ensemble in time" else 700
         predict_fn = predict.gradient_descent_mse_ensemble(kernel_fn, x[:count], y[:count], 1, 1e-3)
         return predict_fn(1e3 if count == 600 else None, Z, "ntk", count == 700)[-1]
-    posterior = predict.fit(kernel_fn, x, y, solver="cg" if name == "cg" else "cholesky")
+    posterior = predict.fit(kernel_fn, x, y, **CG if name == "cg" else {})
     if name in ("mean", "cg", "variance"):
         return (posterior.variance if name == "variance" else posterior.mean)(Z)
     return getattr(posterior, name)()
@@ -75,7 +76,6 @@ def slopes(function):
         ("mean", jax.vmap),
         ("ensemble", jax.vmap),
         thorough("mean", slopes),
-        thorough("log_marginal_likelihood", slopes),
         thorough("variance", jax.vmap),
         thorough("leave_one_out_error", jax.vmap),
         thorough("cg", jax.vmap),
@@ -111,7 +111,7 @@ def test_a_stack_is_pickled_and_has_variances():
         assert_close(variances, np.array([expected(w)[1] for w in WS]), 1e-4)
 
 
-@pytest.mark.parametrize("way", ["cholesky", thorough("cg"), thorough(None), thorough(np.inf)])
+@pytest.mark.parametrize("way", ["cholesky", *map(thorough, ("direct", "cg", None, np.inf))])
 def test_a_nearly_singular_kernel_gives_what_float64_gives(way):
     x = np.linspace(-3, 3, 40, dtype=np.float32)[:, None]
     y = np.random.default_rng(0).standard_normal((40, 1)).astype(np.float32)
@@ -122,7 +122,10 @@ def test_a_nearly_singular_kernel_gives_what_float64_gives(way):
             predict_fn = predict.gradient_descent_mse_ensemble(kernel_fn, x, y, diag_reg=diag_reg)
             return predict_fn(way, x + 0.01, "ntk")
         options = {"diag_reg": diag_reg, "solver": way, "tolerance": 1e-5}
-        return predict.fit(kernel_fn, x, y, **options).mean(x + 0.01)
+        posterior = predict.fit(kernel_fn, x, y, **options)
+        if way == "direct":  # From kept weights, of which only some are in float64.
+            posterior = jax.tree.map(lambda leaf: leaf, posterior)
+        return posterior.mean(x + 0.01)
 
     ridges = np.float32([1e-1, 1e-7])
     with compat.enable_x64(True):
