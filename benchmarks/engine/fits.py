@@ -9,15 +9,14 @@ from harness import MIB, dense, growth, header, in_subprocess, medians, row
 
 import ntkbatch as nb
 
-LIMIT, EXAMPLES, VALUES, TIMED_VALUES = 64 * MIB, 1000, 1000, 16
+LIMIT, EXAMPLES, VALUES, TIMED_VALUES = 24 * MIB, 500, 1000, 16
 MIXES = [
     ("mean", "vmap"),
-    ("mean", "jit(vmap)"),
     ("mean", "vmap(grad)"),
     ("mean", "grad(vmap)"),
     ("variance", "vmap"),
     ("likelihood", "vmap(grad)"),
-    ("leave-one-out", "vmap"),
+    ("leave-one-out", "jit(vmap)"),
     ("mean by cg", "vmap"),
     ("ensemble", "vmap"),
     ("ensemble in time", "jit(vmap)"),
@@ -33,7 +32,7 @@ MODES = {
 def score(name):
     """One number as a function of W_std."""
     x, z = np.split(np.random.default_rng(0).standard_normal((EXAMPLES + 100, 10), "f"), [EXAMPLES])
-    y, options = np.sin(x), {"memory_limit": LIMIT, "progress": False}
+    y, options = np.sin(x[:, :2]), {"memory_limit": LIMIT, "progress": False}
 
     def fit(w, solver="cholesky"):
         return nb.predict.fit(dense(w, 3).kernel_fn, x, y, diag_reg=1e-3, solver=solver, **options)

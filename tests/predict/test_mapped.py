@@ -55,7 +55,7 @@ def told():
 
 def large(name, w):
     x, y = examples(700, 5), examples(700, 8, seed=1)
-    kernel_fn = one_device(stax.Dense(1, w), batch_size=100, memory_limit=LIMIT)
+    kernel_fn = one_device(stax.Dense(1, w), memory_limit=LIMIT)
     if name.startswith("ensemble"):
         count = 600 if name == "ensemble in time" else 700
         predict_fn = predict.gradient_descent_mse_ensemble(kernel_fn, x[:count], y[:count], 1, 1e-3)
