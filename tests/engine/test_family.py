@@ -169,7 +169,9 @@ def test_an_error_names_the_layer_in_its_own_network():
         together(fns, IMAGES, None, "ntk")
 
 
-@pytest.mark.parametrize("backend", ["auto", "xla", "reference"])
+@pytest.mark.parametrize(
+    "backend", ["auto", "xla", pytest.param("reference", marks=pytest.mark.thorough)]
+)
 def test_an_overflow_spares_the_shallower_networks(backend):
     fns = functions(lambda depth: mlp(2.0**20, depth=depth), depth=[1, 2, 7])
     kernels, (_,) = together(fns, X * 2.0**-8, None, "ntk", backend=backend)

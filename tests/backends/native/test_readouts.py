@@ -105,7 +105,9 @@ def test_native_readouts_in_every_instruction_set(instruction_sets):
             check(seed, native.kernels)
 
 
-@pytest.mark.parametrize("seed", [4, 5, pytest.param(6, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize(
+    "seed", [4, *(pytest.param(n, marks=pytest.mark.thorough) for n in (5, 6))]
+)
 def test_xla_readouts(seed):
     check(seed, XlaBackend().kernels)
 
