@@ -48,8 +48,10 @@ def encode(value: object, members: list[np.ndarray]) -> object:
             raise NotData
         array = np.asarray(arrays.in_memory(array))
         # NumPy's format lacks bfloat16 and its kin, all of which float32 holds exactly.
-        members.append(array if array.dtype.kind in "biuf" else array.astype(np.float32))
-        return {"array": len(members) - 1}
+        is_native = array.dtype.kind in "biuf"
+        members.append(array if is_native else array.astype(np.float32))
+        index = len(members) - 1
+        return {"array": index} if is_native else {"narrow": [index, array.dtype.name]}
     if type(value) is list or type(value) is tuple:
         return {type(value).__name__: each(value)}
     if type(value) is dict:
@@ -93,6 +95,8 @@ def decode(entry: object, members: Mapping[int, np.ndarray]) -> Any:
             return _decode_layer(content, members)
         case "array":
             return members[content]
+        case "narrow":
+            return members[content[0]].astype(np.dtype(content[1]))
         case "float":
             return float(content)
         case "list":

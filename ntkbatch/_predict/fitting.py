@@ -108,6 +108,7 @@ def posed(
         raise ValueError("`out=` cannot be used under `jit`, `vmap` or `grad`. Call `fit` outside.")
     budget = Budget.of(source, training.y.shape[1])
     source, resident = _with_rounded_inputs(source, budget)
+    source = source.watched(KERNEL_OF[get])
     regression = Regression(source, training.regularizer, get, training.outputs.columns, stop)
     return regression, budget._replace(resident=resident)
 

@@ -27,6 +27,7 @@ from ntkbatch._network.rule import KernelRule, requirements_of
 from ntkbatch._predict import example_set, host, padding, placement, precision, reports
 from ntkbatch._predict.example_set import ExampleSet
 from ntkbatch._predict.training import field
+from ntkbatch._predict.watching import Trained
 from ntkbatch._runtime import memory
 from ntkbatch._runtime.devices import default_device
 
@@ -34,6 +35,7 @@ INPUT_SHARE = 0.25
 """Inputs that take no more of the limit are read from disk, and `fit` puts them on the device."""
 _DIAGONAL_BLOCK, _CHEAP_BLOCK, _CHEAP_PAIR_SECONDS = 64, 512, 1e-8
 """Where pairs take less than that, a further call costs more than those of a larger block."""
+_WATCHED = 8
 _Result = TypeVar("_Result")
 
 Name: TypeAlias = str | None
@@ -62,6 +64,8 @@ class Source(Node):
     out: pathlib.Path | None
     wide: bool
     """Whether kernels are computed in float64, and come as `Double`s, while JAX's flag is off."""
+    trained: Trained | None = None
+    """Any code of the user's, as it was when a predictor was trained with it."""
 
     def __init__(self, tiler: Tiler, x: object, keywords: Mapping[str, Any]) -> None:
         """From inputs that are arrays already."""
@@ -106,6 +110,16 @@ class Source(Node):
 
     def replace(self, **changes: object) -> Self:
         return self._replace(**changes)
+
+    def watched(self, name: Name) -> Self:
+        """For a predictor that is trained now. `test` then refuses a function that has changed."""
+        is_ours = self.is_closed or (self.function is not None and self.network is None)
+        if is_ours or self.trained or compat.is_tracing():
+            return self
+        few = np.linspace(0, self.count - 1, min(self.count, _WATCHED)).astype(int)
+        examples = self.train.take(few, self.axis)
+        call = self._arguments((name,), examples, examples)
+        return self._replace(trained=Trained(self.tiler.function, *call))
 
     def with_options(self, **changes: Any) -> Self:
         return self._replace(options=dataclasses.replace(self.options, **changes))
@@ -203,6 +217,8 @@ class Source(Node):
 
     def test(self, x: object, keywords: Mapping[str, object], name: str) -> ExampleSet:
         """New inputs. Of `keywords`, the pairs are for them, and the others are as in training."""
+        if self.trained:
+            self.trained.require_unchanged()
         x = arrays.as_examples(x, name, one_input=arrays.is_array(self.train.x))
         keywords, shared = dict(keywords), self.keywords
         if unknown := sorted(keywords.keys() - {*shared, *self.train.paired}):

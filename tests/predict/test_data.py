@@ -232,3 +232,35 @@ def test_the_advice_of_an_error_works(advice, tmp_path, monkeypatch):
     for remedy in remedies:
         leaves = jax.tree.leaves(remedy())
         assert leaves and all(np.isfinite(leaf).all() for leaf in leaves)
+
+
+@pytest.mark.parametrize("xp", [np, jax.numpy], ids=["NumPy", "JAX"])
+def test_a_function_that_has_changed_since_training_is_refused(xp):
+    settings = {"scale": 1.0, "note": "first"}
+
+    def kernel(a, b, get=None, own=settings):
+        return xp.exp(own["scale"] * xp.asarray(a) @ xp.asarray(a if b is None else b).T / 10)
+
+    predict_fn = ensemble(kernel, X, Y, **RIDGE)
+    bound = functools.partial(kernel, own={"scale": 1.0})
+    kept, *stale = [predict.fit(f, X, Y, None, **RIDGE).mean for f in (bound, kernel)]
+    stale.append(lambda z: predict_fn(None, z, "nngp"))
+    expected = kernel(Z, X) @ np.linalg.solve(kernel(X, X) + 0.1 * np.eye(8), Y)
+    for settings["note"] in ("first", "second"):
+        for mean in stale:
+            assert_close(mean(Z), expected, 1e-4)
+    settings["scale"] = 2.0
+    assert_close(kept(Z), expected, 1e-4)
+    for mean in stale:
+        with pytest.raises(ValueError, match="has changed since this predictor was trained"):
+            mean(Z)
+
+
+def test_a_saved_posterior_keeps_the_mask_of_bfloat16_inputs(tmp_path):
+    x = X[..., None].copy()
+    x[0, 0] = -999
+    network = stax.serial(stax.Dense(1), stax.Relu(), stax.GlobalAvgPool(), stax.Dense(1))
+    narrow = x.astype(jax.numpy.bfloat16)
+    posterior = predict.fit(network.kernel_fn, narrow, Y, mask_constant=-999.0, **RIDGE)
+    posterior.save(tmp_path / "p.npz")
+    assert_close(predict.load(tmp_path / "p.npz").mean(Z[..., None]), posterior.mean(Z[..., None]))

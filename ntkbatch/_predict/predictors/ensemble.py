@@ -225,7 +225,8 @@ class Ensemble:
                     kernels[name] = self._training.square(new[name], "kernel_fn(x_train, None)")
             if not reports.is_traced(kernels):
                 # A store holds the result of one call.
-                self._source, self._kernels = source.replace(out=None), dict(kernels)
+                self._source = source.replace(out=None).watched(missing[0])
+                self._kernels = dict(kernels)
         return {name: kernels[name] for name in names}
 
     def _on_train(self, name: str, trained: _Trained, compute_cov: bool) -> Array | Gaussian:
