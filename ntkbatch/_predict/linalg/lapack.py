@@ -86,6 +86,7 @@ def cho_solve(a: Array, b: Array, lower: bool) -> Array:
     return solve_triangular(a, solve_triangular(a, b, lower, not lower), lower, lower)
 
 
+@functools.cache
 def scipy_linalg() -> ModuleType:
     """Imported when it is first needed, as JAX does, since that takes a while."""
     return importlib.import_module("scipy.linalg")

@@ -14,7 +14,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import blas, lapack
+
+from ntkbatch._predict.linalg.lapack import scipy_linalg
 
 
 class Solution(NamedTuple):
@@ -72,7 +73,9 @@ class Reduced:
         for index in reversed(range(len(blocks))):
             if index + 1 < len(blocks):
                 _add(blocks[index], -1, blocks[index + 1], factor[index + 1].left)
-            blocks[index] = blas.dtrsm(1, factor[index].diagonal, blocks[index], side=1, lower=1)
+            blocks[index] = scipy_linalg().blas.dtrsm(
+                1, factor[index].diagonal, blocks[index], side=1, lower=1
+            )
         weights = self._times_q(np.asfortranarray(np.hstack(blocks)), transposed=True).T
         log_determinant = 2 * sum(np.log(block.diagonal.diagonal()).sum() for block in factor)
         return Solution(weights, log_determinant, self._inverse(factor) if with_diagonal else None)
@@ -80,18 +83,18 @@ class Reduced:
     def _eliminate(self, column: np.ndarray, rest: list[np.ndarray]) -> None:
         """Makes a block `column` triangular by H = I - V S Vᵀ, and the `rest` into Hᵀ A H."""
         rank = min(column.shape)
-        packed, s, _ = lapack.dgeqrt(rank, column)
+        packed, s, _ = scipy_linalg().lapack.dgeqrt(rank, column)
         self._below.append(np.triu(packed[:rank]))
         v = np.asfortranarray(packed[:, :rank].T)
         v[:, :rank] = np.triu(v[:, :rank], 1) + np.eye(rank)
         self._reflectors.append((v, np.asfortranarray(np.triu(s))))
-        u, w = blas.dtrmm(1, s, v, trans_a=1), np.zeros_like(v)
+        u, w = scipy_linalg().blas.dtrmm(1, s, v, trans_a=1), np.zeros_like(v)
         spans = [slice(v.shape[1] - r.shape[1], v.shape[1] - r.shape[1] + len(r)) for r in rest]
         for row, span in zip(rest, spans, strict=True):
             _add(w[:, span.start :], 1, u[:, span], row)
             if span.stop < v.shape[1]:
                 _add(w[:, span], 1, u[:, span.stop :], row[:, len(row) :], trans_b=1)
-        _add(w, -0.5, blas.dgemm(1, w, u, trans_b=1), v)
+        _add(w, -0.5, scipy_linalg().blas.dgemm(1, w, u, trans_b=1), v)
         first, second = (np.asfortranarray(np.vstack(pair)) for pair in ((v, w), (w, v)))
         for row, span in zip(rest, spans, strict=True):
             _add(row, -1, first[:, span], second[:, span.start :], trans_a=1)
@@ -100,8 +103,8 @@ class Reduced:
         """b Q or b Qᵀ, in place."""
         for v, s in self._reflectors[:: -1 if transposed else 1]:
             part = b[:, -v.shape[1] :]
-            along = blas.dgemm(1, part, v, trans_b=1)
-            _add(part, -1, blas.dtrmm(1, s, along, side=1, trans_a=transposed), v)
+            along = scipy_linalg().blas.dgemm(1, part, v, trans_b=1)
+            _add(part, -1, scipy_linalg().blas.dtrmm(1, s, along, side=1, trans_a=transposed), v)
         return b
 
     def _factor(self, shift: float) -> list[_Block] | None:
@@ -110,9 +113,11 @@ class Reduced:
             block, left = diagonal.copy("F"), None
             np.fill_diagonal(block, block.diagonal() + shift)
             if below is not None:
-                left = blas.dtrsm(1, blocks[-1].diagonal, below, side=1, lower=1, trans_a=1)
+                left = scipy_linalg().blas.dtrsm(
+                    1, blocks[-1].diagonal, below, side=1, lower=1, trans_a=1
+                )
                 _add(block, -1, left, left, trans_b=1)
-            lower, fault = lapack.dpotrf(block, lower=1, overwrite_a=1)
+            lower, fault = scipy_linalg().lapack.dpotrf(block, lower=1, overwrite_a=1)
             if fault:
                 return None
             blocks.append(_Block(left, lower))
@@ -125,7 +130,9 @@ class Reduced:
             block = b[:, span].copy("F")
             if solved is not None:
                 _add(block, -1, solved, left, trans_b=1)
-            solved = blas.dtrsm(1, diagonal, block, side=1, lower=1, trans_a=1, overwrite_b=1)
+            solved = scipy_linalg().blas.dtrsm(
+                1, diagonal, block, side=1, lower=1, trans_a=1, overwrite_b=1
+            )
             yield solved
 
     def _inverse(self, factor: list[_Block]) -> np.ndarray:
@@ -139,10 +146,10 @@ def product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """a b in float64, for an `a` of any type, which is converted a few rows at a time."""
     step, columns = _width(len(b)) * 4, np.asfortranarray(b)
     parts = (a[at : at + step].T for at in range(0, len(a), step))
-    return np.vstack([blas.dgemm(1, part, columns, trans_a=1) for part in parts])
+    return np.vstack([scipy_linalg().blas.dgemm(1, part, columns, trans_a=1) for part in parts])
 
 
 def _add(total: np.ndarray, scale: float, a: object, b: object, **transposes: int) -> None:
     """total += scale a b."""
     assert total.flags.f_contiguous
-    blas.dgemm(scale, a, b, 1, total, overwrite_c=1, **transposes)
+    scipy_linalg().blas.dgemm(scale, a, b, 1, total, overwrite_c=1, **transposes)

@@ -3,10 +3,8 @@
 import contextlib
 import dataclasses
 import functools
-import importlib
 import itertools
 import math
-import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -21,6 +19,7 @@ from ntkbatch._engine.tiler import Tiler
 from ntkbatch._predict import ridge
 from ntkbatch._predict.example_set import ExampleSet
 from ntkbatch._predict.fitting import fit
+from ntkbatch._predict.linalg import shifts, threads
 from ntkbatch._predict.posterior import Posterior, left_out_errors
 from ntkbatch._predict.regression import KERNEL_OF
 from ntkbatch._predict.search.scoring import Score
@@ -119,7 +118,7 @@ class Study:
         count, columns = self.budget.examples, self.budget.columns
         tested = len(self.score.labels) if self.validation else 0
         predictions = 16 * (count + tested) * columns * len(self.ridges) * bool(tested)
-        factorization = _shifts().peak_bytes(count, columns, self._leaves_out)
+        factorization = shifts.peak_bytes(count, columns, self._leaves_out)
         return self.budget.resident + factorization + predictions, (
             8 if wide else self._first.itemsize
         ) * count * (count + tested)
@@ -157,7 +156,8 @@ class Study:
                 yield point, accuracy.NonFiniteError(troubles.OVERFLOW)
                 continue
             epsilon = source.replace(wide=wide or source.wide).epsilon(train.dtype)
-            scores = self._of_kernels(train, cross[0] if cross else None, epsilon)
+            with threads.for_work(len(train) ** 3):
+                scores = self._of_kernels(train, cross[0] if cross else None, epsilon)
             if source.is_shared:  # Other processors may round otherwise, and then choose otherwise.
                 scores = np.ma.array(
                     *(processes.gathered(np.array(a))[0] for a in (scores.data, scores.mask))
@@ -195,7 +195,7 @@ class Study:
         added = np.array(self.ridges) * (1 if self.is_absolute else diagonal.mean())
         own_error = 4 * np.finfo(np.float64).eps * diagonal.sum()
         floor = max(ridge.rounding_floor(side, epsilon) * diagonal.max(), own_error)
-        reduced = _shifts().Reduced(train, self.noise, y)
+        reduced = shifts.Reduced(train, self.noise, y)
         sound = itertools.dropwhile(
             lambda index: not reduced.is_definite(added[index] - floor), np.argsort(added)
         )
@@ -212,7 +212,7 @@ class Study:
                 volume = log_determinant + side * math.log(2 * math.pi)
                 scores[index] = -((y * weights).sum() + y.shape[1] * volume) / 2
         if trusted:
-            predicted = _shifts().product(cross, np.hstack(list(trusted.values())))
+            predicted = shifts.product(cross, np.hstack(list(trusted.values())))
             scores[list(trusted)] = list(map(self.score.of, np.hsplit(predicted, len(trusted))))
         return scores
 
@@ -234,8 +234,3 @@ class Study:
         if self.score.metric is None:
             return float(posterior.log_marginal_likelihood())
         return self.score.of(self.y - np.asarray(left_out_errors(posterior)).reshape(self.y.shape))
-
-
-def _shifts() -> types.ModuleType:
-    """On first use, since SciPy would double the time that `import ntkbatch` takes."""
-    return importlib.import_module("ntkbatch._predict.linalg.shifts")
