@@ -101,6 +101,7 @@ def _count_in_turn(array: Array) -> Array:
 def require_finite(tree: object, name: str, advice: str = "Remove or replace them.") -> None:
     message = f"{name} has non-finite entries (NaN or infinity): {{:.0f}} of them. {advice}"
     count: Array | int
+    due: Array | bool
     for leaf in jax.tree.leaves(precision.all_rounded(tree)):
         leaf = host.near(leaf)
         if isinstance(leaf, jax.Array):

@@ -47,10 +47,16 @@ def _weights(kernel: Decomposition, times: Array, y: Array) -> Array:
     )
 
 
-@precision.precise
-def weights(kernel: Decomposition, times: Array, y: Array) -> Precise:
+def weights(kernel: Decomposition | None, times: AnyArray, y: Precise) -> Precise:
     """The w for which the mean is T* w, as (side, times, columns)."""
-    return Double(jnp.moveaxis(_weights(kernel, times, y), 0, 1))
+    if isinstance(kernel, Factor):  # Without the factor, which a derivative would keep and follow.
+        return jax.tree.map(lambda w: w[:, None], kernel.weights)
+    return _by_time(kernel, times, y)
+
+
+@precision.precise
+def _by_time(kernel: Spectrum, times: Array, y: Array) -> Precise:
+    return Double(jnp.moveaxis(kernel.gain(times, y), 0, 1))
 
 
 @precision.precise
