@@ -114,12 +114,16 @@ class Source(Node):
     def watched(self, name: Name) -> Self:
         """For a predictor that is trained now. `test` then refuses a function that has changed."""
         is_ours = self.is_closed or (self.function is not None and self.network is None)
-        if is_ours or self.trained or compat.is_tracing():
+        if is_ours or self.trained:
             return self
         few = np.linspace(0, self.count - 1, min(self.count, _WATCHED)).astype(int)
         examples = self.train.take(few, self.axis)
         call = self._arguments((name,), examples, examples)
         return self._replace(trained=Trained(self.tiler.function, *call))
+
+    def require_unchanged(self) -> None:
+        if self.trained:
+            self.trained.require_unchanged()
 
     def with_options(self, **changes: Any) -> Self:
         return self._replace(options=dataclasses.replace(self.options, **changes))
@@ -217,8 +221,7 @@ class Source(Node):
 
     def test(self, x: object, keywords: Mapping[str, object], name: str) -> ExampleSet:
         """New inputs. Of `keywords`, the pairs are for them, and the others are as in training."""
-        if self.trained:
-            self.trained.require_unchanged()
+        self.require_unchanged()
         x = arrays.as_examples(x, name, one_input=arrays.is_array(self.train.x))
         keywords, shared = dict(keywords), self.keywords
         if unknown := sorted(keywords.keys() - {*shared, *self.train.paired}):
@@ -277,8 +280,9 @@ class Source(Node):
 
     def is_pairwise(self, name: Name, examples: ExampleSet) -> bool:
         """Whether the kernel of two examples is the same whichever others are in their sets."""
+        calls = [(examples, self.train), *[(self.train, None)] * (not self.is_closed)]
         with self._full_products():
-            return padding.is_pairwise(self._bind((name,), examples, self.train).tiled.job)
+            return all(padding.is_pairwise(self._bind((name,), *s).tiled.job) for s in calls)
 
     def family_parts(
         self, functions: Sequence[family.KernelFn], most: int, name: Name

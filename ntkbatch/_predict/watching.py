@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping
 import jax
 import numpy as np
 
-from ntkbatch._core import arrays, compat
+from ntkbatch._core import arrays
+from ntkbatch._core.selection import pick, substitute
 from ntkbatch._jaxpr import comparison, staleness
 
 
@@ -20,7 +21,7 @@ class Trained:
         args: tuple[object, ...],
         kwargs: Mapping[str, object],
     ) -> None:
-        self._digest = functools.partial(_digest, function, args, kwargs)
+        self._digest = functools.partial(_digest, function, jax.tree.map(_outlined, (args, kwargs)))
         code = function, staleness.static_parts(jax.tree.structure(function))
         self._watch = staleness.Watch(code, self._digest)
 
@@ -33,15 +34,23 @@ class Trained:
             )
 
 
-def _digest(
-    function: Callable[..., object], args: tuple[object, ...], kwargs: Mapping[str, object]
-) -> object:
+def _outlined(leaf: object) -> object:
+    is_traced = isinstance(leaf, jax.core.Tracer)
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if is_traced else leaf  # type: ignore[attr-defined]
+
+
+def _digest(function: Callable[..., object], call: object) -> object:
     """Its jaxpr, or for want of one its values."""
-    with compat.outside_transforms():
-        with contextlib.suppress(Exception):
-            traced = jax.make_jaxpr(lambda *sets: function(*sets, *args[2:], **kwargs))(*args[:2])
-            return comparison.digest(traced)
-        with contextlib.suppress(Exception):  # Its true calls report whatever is wrong.
-            values = function(*jax.tree.map(arrays.in_memory, args[:2]), *args[2:], **kwargs)
-            return [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(values)]
+    leaves, treedef = jax.tree.flatten(call)
+    are_data = list(map(arrays.is_array_or_shape, leaves))
+
+    def run(*data: object) -> object:
+        args, kwargs = jax.tree.unflatten(treedef, substitute(are_data, data, leaves))
+        return function(*args, **kwargs)
+
+    with contextlib.suppress(Exception):
+        return comparison.digest(jax.make_jaxpr(run)(*pick(are_data, leaves)))
+    with contextlib.suppress(Exception):  # Its true calls report whatever is wrong.
+        values = run(*map(arrays.in_memory, pick(are_data, leaves)))
+        return [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(values)]
     return None

@@ -264,3 +264,12 @@ def test_a_saved_posterior_keeps_the_mask_of_bfloat16_inputs(tmp_path):
     posterior = predict.fit(network.kernel_fn, narrow, Y, mask_constant=-999.0, **RIDGE)
     posterior.save(tmp_path / "p.npz")
     assert_close(predict.load(tmp_path / "p.npz").mean(Z[..., None]), posterior.mean(Z[..., None]))
+
+
+def test_a_function_that_changes_under_a_transform_is_refused():
+    def scores(y):
+        fitted = [predict.fit(lambda a, b: rbf(a, b, g), X, y, None) for g in (1.0, 2.0)]  # noqa: B023
+        return [posterior.log_marginal_likelihood() for posterior in fitted]
+
+    with pytest.raises(ValueError, match="has changed since this predictor was trained"):
+        jax.eval_shape(scores, Y)

@@ -17,6 +17,7 @@ from support.kernels import examples, logged_plans, mlp, mlp_ntk
 import ntkbatch as nb
 from ntkbatch import predict, stax
 from ntkbatch._predict.linalg import shifts
+from ntkbatch._predict.search.scoring import Score
 
 X, Y, Z, Y_Z = examples(12, 5), examples(12, 2, seed=1), examples(6, 5, seed=2), examples(6, 2)
 GRID, RIDGES = {"W_std": [0.5, 1.0, 2.0]}, [0.01, 0.1, 1.0]
@@ -113,6 +114,25 @@ def test_a_metric_is_best_where_it_is_nearest_to_perfect(metric, best):
     found = search(validation=(Z, Y_Z), score=metric, **ABSOLUTE)
     assert_close(found.scores, expected(lambda shift: metric(Y_Z, validated(shift))), 1e-4)
     assert found.best_score == best(found.scores)
+
+
+def missed_by_top(count):
+    def error(labels, predictions):
+        return np.mean((np.argsort(-predictions)[:, :count] != labels.argmax(1)[:, None]).all(1))
+
+    return error
+
+
+def test_losses_that_are_hard_to_tell_from_scores_or_from_each_other():
+    def smape(labels, predictions):
+        return np.mean(abs(labels - predictions) / (abs(labels) + abs(predictions)))
+
+    classes = np.eye(5)[np.arange(60) % 5]
+    cases = [(missed_by_top(k), classes) for k in (2, 3)]
+    cases += [(smape, np.arange(4.0)), (metrics.mean_squared_error, np.ones(3))]
+    scores = [Score.checked(loss, labels, labels) for loss, labels in cases]
+    assert not any(score.higher_is_better for score in scores)
+    assert scores[0].samples != scores[1].samples
 
 
 def test_a_list_of_points_and_labelled_axes():
@@ -258,7 +278,7 @@ class Counted:
 
 def test_an_interrupted_search_resumes(tmp_path):
     with pytest.raises(KeyboardInterrupt):
-        search(score=Counted(6), out=tmp_path / "study", **ABSOLUTE)
+        search(score=Counted(9), out=tmp_path / "study", **ABSOLUTE)
     errors = expected(lambda shift: np.mean((left_out(shift) - Y) ** 2))
     for folder in (
         tmp_path / "study",
@@ -267,7 +287,7 @@ def test_an_interrupted_search_resumes(tmp_path):
         for points in (2, 0):
             score = Counted()
             assert_close(search(score=score, out=folder, **ABSOLUTE).scores, errors, 1e-4)
-            assert score.calls == 2 + points * len(RIDGES)
+            assert score.calls == 5 + points * len(RIDGES)
 
 
 @pytest.mark.parametrize(

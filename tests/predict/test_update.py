@@ -260,3 +260,12 @@ def test_no_solver_may_fit():
     posterior = predict.fit(mlp_ntk, X[:4], Y[:4], None, memory_limit="32KiB")
     with pytest.raises(nb.MemoryBudgetError, match="Conjugate gradients need"):
         posterior.update(examples(400, 5), examples(400, 2))
+
+
+def test_a_function_whose_diagonal_depends_on_the_size_of_the_set():
+    def kernel(a, b):
+        return a @ b.T if b is not None else a @ a.T + 0.1 * len(a) * jax.numpy.eye(len(a))
+
+    x, y, z = examples(9, 3), examples(9, 1, seed=1), examples(2, 3, seed=2)
+    grown = predict.fit(kernel, x[:6], y[:6], None, diag_reg=0).update(x[6:], y[6:])
+    assert_close(grown.mean(z), z @ x.T @ np.linalg.solve(x @ x.T + 0.9 * np.eye(9), y), 1e-4)

@@ -1,5 +1,6 @@
 """What a search calls good."""
 
+import logging
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
@@ -22,16 +23,16 @@ class Score(NamedTuple):
     metric: Metric | None
     """None for the log marginal likelihood, which needs no predictions."""
     samples: tuple[float, ...] = ()
-    """A user's function on perfect and on poor predictions. They stand for it in a file."""
+    """A user's function on predictions from perfect to poor. They stand for it in a file."""
 
     @classmethod
     def checked(cls, score: str | Metric, labels: np.ndarray, y: np.ndarray) -> "Score":
         """From the argument of `search`, for a training set with the labels `y`."""
         if callable(score):
             given = cls("score", True, labels, score)
-            shuffled = np.random.default_rng(0).permutation(labels)
-            perfect, poor = given.of(labels), given.of(0.3 * labels + 0.7 * shuffled)
-            return given._replace(higher_is_better=not perfect < poor, samples=(perfect, poor))
+            with np.errstate(all="ignore"):
+                samples = tuple(map(given.of, _ever_worse(labels)))
+            return given._replace(higher_is_better=_falls(samples), samples=samples)
         name = "_".join(str(score).lower().replace("-", " ").split())
         name = _ALIASES.get(name, name)
         if name not in _NAMES:
@@ -53,6 +54,27 @@ class Score(NamedTuple):
                 f"{value.shape}. Take the mean over the examples."
             )
         return float(value.item())
+
+
+def _ever_worse(labels: np.ndarray) -> list[np.ndarray]:
+    """Predictions within the range of the labels: they, they with noise, and their opposites."""
+    low, high = labels.min(), labels.max()
+    high += (high == low) * max(abs(low), 1)
+    noise = np.random.default_rng(0).uniform(low, high, labels.shape)
+    mixed = [labels + share * (noise - labels) for share in (0, 0.01, 0.7, 1)]
+    return [*mixed, low + high - mixed[1]]
+
+
+def _falls(samples: tuple[float, ...]) -> bool:
+    """Whether a score is lower for the worst predictions that it tells from the best."""
+    known = [sample for sample in samples if not np.isnan(sample)]
+    if worse := [sample for sample in known if not np.isclose(sample, known[0], 1e-9, 0)]:
+        return worse[-1] < known[0]
+    logging.getLogger("ntkbatch").warning(
+        "`score` does not tell good predictions from poor ones, so its highest value is taken as "
+        "the best. If it is a loss, negate it."
+    )
+    return True
 
 
 def _mean_squared_error(labels: np.ndarray, predictions: np.ndarray) -> float:

@@ -223,6 +223,6 @@ def _fingerprint(study: Study) -> Fingerprint:
         "kernel": (KERNEL_OF[study.get], asked),
         "ridge": (study.ridges, study.is_absolute, study.noise),
         "score": (study.score.name, *(f"{value:.5g}" for value in study.score.samples)),
-        "tolerance": study.solving["tolerance"],
+        "solver": (study.may_factor, study.solving["tolerance"], study.solving["max_passes"]),
     }
     return Fingerprint.of(bounds, (), (len(sources),)).extended(settings)

@@ -86,11 +86,16 @@ class Study:
             most = self._points_at_once(wide or self._first.wide)
             functions = [self.functions[point] for point in chosen]
             for part in self._first.family_parts(functions, max(most, 1), KERNEL_OF[self.get]):
+                unsettled = []
                 for point, scores in self._factored([chosen[i] for i in part], wide, most > 0):
                     if scores is None:
                         again.append(point)
+                    elif np.ma.is_masked(scores):
+                        unsettled.append((point, scores))
                     else:
                         yield self._completed(point, scores)
+                # Only now are the kernels gone, and the whole limit free for `fit`.
+                yield from itertools.starmap(self._completed, unsettled)
 
     @property
     def reason(self) -> str:

@@ -163,6 +163,7 @@ class Deferred(Node):
     def _solved(
         self, regression: Regression, question: Task, *data: PyTree
     ) -> tuple[Summary, PyTree]:
+        regression.source.require_unchanged()
         column = iteration.VECTORS * self.budget.examples * self.budget.itemsize
         widths = 1, attempts.width(column * self.budget.columns, self.budget.limit), ALL
 
