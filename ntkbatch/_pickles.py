@@ -27,8 +27,11 @@ from ntkbatch._engine.batch import BatchedKernel, tiler_of
 from ntkbatch._engine.planning import plan
 from ntkbatch._layers import custom, linear
 from ntkbatch._network import kernel_fn, static_function
-from ntkbatch._predict import outputs, posterior, precision, ridge, source, training
-from ntkbatch._predict.example_set import ExampleSet
+from ntkbatch._predict import outputs, ridge, training
+from ntkbatch._predict.kernels import source
+from ntkbatch._predict.kernels.example_set import ExampleSet
+from ntkbatch._predict.numerics import precision
+from ntkbatch._predict.posteriors import posterior
 from ntkbatch._predict.predictors import descent, ensemble, inference, ode
 from ntkbatch._predict.search import result
 from ntkbatch._runtime import memory

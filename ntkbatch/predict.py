@@ -2,7 +2,7 @@
 
 from ntkbatch._core.accuracy import AccuracyWarning
 from ntkbatch._predict.fitting import fit
-from ntkbatch._predict.posterior import Posterior, load
+from ntkbatch._predict.posteriors.posterior import Posterior, load
 from ntkbatch._predict.predictors.descent import gradient_descent_mse, max_learning_rate
 from ntkbatch._predict.predictors.ensemble import gradient_descent_mse_ensemble
 from ntkbatch._predict.predictors.inference import gp_inference

@@ -15,11 +15,12 @@ from jax import Array, lax
 
 from ntkbatch._core import accuracy, compat
 from ntkbatch._core.types import PyTree
-from ntkbatch._predict import in_turn, ledger, precision, reports
-from ntkbatch._predict.in_turn import ALL
-from ntkbatch._predict.ledger import Report
-from ntkbatch._predict.precision import Precise
+from ntkbatch._predict.numerics import precision
+from ntkbatch._predict.numerics.precision import Precise
 from ntkbatch._predict.ridge import Ridge
+from ntkbatch._predict.tracing import in_turn, ledger, reports
+from ntkbatch._predict.tracing.in_turn import ALL
+from ntkbatch._predict.tracing.ledger import Report
 
 _SHARE, _MOST_SHARED_BYTES = 1 / 16, 2**26
 """What the values that share one factorization may take, of the limit and at most."""

@@ -12,14 +12,16 @@ from ntkbatch._core import compat
 from ntkbatch._core import get as getting
 from ntkbatch._core.types import AnyArray, Scalar
 from ntkbatch._engine.tiler import Tiler
-from ntkbatch._predict import kernel_argument, precision, reports, solving
+from ntkbatch._predict.kernels import kernel_argument
+from ntkbatch._predict.kernels.source import INPUT_SHARE, Source
 from ntkbatch._predict.linalg.iteration import Stop
-from ntkbatch._predict.posterior import Posterior, posterior_of
+from ntkbatch._predict.numerics import precision
+from ntkbatch._predict.posteriors.posterior import Posterior, posterior_of
 from ntkbatch._predict.regression import KERNEL_OF, Regression
 from ntkbatch._predict.ridge import DEFAULT_DIAG_REG
-from ntkbatch._predict.solvers import table
+from ntkbatch._predict.solvers import solving, table
 from ntkbatch._predict.solvers.budget import Budget
-from ntkbatch._predict.source import INPUT_SHARE, Source
+from ntkbatch._predict.tracing import reports
 from ntkbatch._predict.training import Training
 
 

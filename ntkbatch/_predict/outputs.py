@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array
 
 from ntkbatch._core.types import Shape
-from ntkbatch._predict import host
-from ntkbatch._predict.precision import Double, Precise
+from ntkbatch._predict.numerics import host
+from ntkbatch._predict.numerics.precision import Double, Precise
 
 _Floats = TypeVar("_Floats", Array, Double, Precise)
 

@@ -8,12 +8,13 @@ from jax import Array
 
 from ntkbatch._core.node import Node
 from ntkbatch._core.types import AnyArray, Shape
-from ntkbatch._predict import host, reports
-from ntkbatch._predict.example_set import ExampleSet
+from ntkbatch._predict.kernels.example_set import ExampleSet
+from ntkbatch._predict.kernels.source import Name, Source
 from ntkbatch._predict.linalg import lapack
 from ntkbatch._predict.linalg.iteration import Stop
+from ntkbatch._predict.numerics import host
 from ntkbatch._predict.ridge import FINITE_KERNEL, Ridge
-from ntkbatch._predict.source import Name, Source
+from ntkbatch._predict.tracing import reports
 from ntkbatch._predict.variances import Variances, rounding
 
 KERNEL_OF: dict[str | None, Name] = {"nngp": "nngp", "ntk": "ntk", "ntkgp": "ntk", None: None}

@@ -10,8 +10,9 @@ from jax.typing import ArrayLike
 from ntkbatch._core import accuracy
 from ntkbatch._core.node import Node
 from ntkbatch._core.types import AnyArray, Scalar
-from ntkbatch._predict import host, precision, reports
-from ntkbatch._predict.precision import Precise
+from ntkbatch._predict.numerics import host, precision
+from ntkbatch._predict.numerics.precision import Precise
+from ntkbatch._predict.tracing import reports
 
 DEFAULT_DIAG_REG = 1e-4
 # With less, the weights of a singular kernel are so large that K* w cancels to nothing in float64.

@@ -11,15 +11,17 @@ from jax import Array
 
 from ntkbatch._core import arrays, compat
 from ntkbatch._core.types import PyTree, Scalar, Shape
-from ntkbatch._predict import attempts, ledger, precision, reports, ridge
+from ntkbatch._predict import attempts, ridge
 from ntkbatch._predict.attempts import Task
-from ntkbatch._predict.in_turn import ALL
 from ntkbatch._predict.linalg import factor, spectrum
 from ntkbatch._predict.linalg.factor import Factor
 from ntkbatch._predict.linalg.spectrum import Spectrum
+from ntkbatch._predict.numerics import precision
+from ntkbatch._predict.numerics.precision import Precise
 from ntkbatch._predict.outputs import Outputs, kernel_matrix
-from ntkbatch._predict.precision import Precise
 from ntkbatch._predict.ridge import Ridge
+from ntkbatch._predict.tracing import ledger, reports
+from ntkbatch._predict.tracing.in_turn import ALL
 
 USE_FIT = "`ntkbatch.predict.fit` solves within a memory limit, for the end of training."
 _LABEL_BYTES = 64

@@ -5,7 +5,9 @@ from typing import NamedTuple
 from jax import Array
 
 from ntkbatch._core.types import AnyArray
-from ntkbatch._predict import host, reports, ridge
+from ntkbatch._predict import ridge
+from ntkbatch._predict.numerics import host
+from ntkbatch._predict.tracing import reports
 
 # A variance that is negative by more than this share of the prior's is no rounding error.
 _TOLERATED_DEFICIT = 1e-2

@@ -14,7 +14,7 @@ from support.networks import NETWORKS
 
 from ntkbatch import predict, stax
 from ntkbatch._core import compat
-from ntkbatch._predict import archive, encoding
+from ntkbatch._predict.posteriors import archive, encoding
 
 X, Y, Z = examples(12, 5), examples(12, 2, seed=1), examples(6, 5, seed=2)
 RIDGE = {"diag_reg": 0.1, "diag_reg_absolute_scale": True, "tolerance": 1e-5}

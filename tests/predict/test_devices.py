@@ -115,7 +115,7 @@ def test_the_ode_inside_shard_map(mesh):
 
 def pretend(monkeypatch, platform):
     monkeypatch.setattr(
-        "ntkbatch._predict.precision.devices",
+        "ntkbatch._predict.numerics.precision.devices",
         types.SimpleNamespace(
             default_device=lambda: types.SimpleNamespace(platform=platform),
             has_float64=devices.has_float64,

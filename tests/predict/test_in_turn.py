@@ -7,7 +7,7 @@ import pytest
 from support.agreement import assert_close
 from support.kernels import examples, program_bytes
 
-from ntkbatch._predict import in_turn
+from ntkbatch._predict.tracing import in_turn
 
 A, B = examples(3, 4), examples(5, 4, seed=1)
 

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ntkbatch._predict import host, precision
 from ntkbatch._predict.linalg import factor, lapack
 from ntkbatch._predict.linalg.factor import Factor
-from ntkbatch._predict.precision import plain
+from ntkbatch._predict.numerics import host, precision
+from ntkbatch._predict.numerics.precision import plain
 from ntkbatch._predict.ridge import Ridge
 
 _MOST_RATIO, _MOST_STEPS = 16, 100

@@ -8,10 +8,12 @@ import numpy as np
 from jax import Array
 
 from ntkbatch._core.types import AnyArray
-from ntkbatch._predict import host, ledger, precision, reports, ridge
+from ntkbatch._predict import ridge
 from ntkbatch._predict.linalg import derivatives, lapack
-from ntkbatch._predict.precision import Double, Precise, plain
+from ntkbatch._predict.numerics import host, precision
+from ntkbatch._predict.numerics.precision import Double, Precise, plain
 from ntkbatch._predict.ridge import Ridge
+from ntkbatch._predict.tracing import ledger, reports
 
 _SKETCH = 8
 _INVERSE_ITERATIONS = 2

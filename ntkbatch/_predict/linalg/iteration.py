@@ -10,8 +10,9 @@ import numpy as np
 from jax import Array, lax
 
 from ntkbatch._core import compat
-from ntkbatch._predict import reports, ridge
+from ntkbatch._predict import ridge
 from ntkbatch._predict.linalg.nystrom import Preconditioner
+from ntkbatch._predict.tracing import reports
 from ntkbatch._runtime.progress import Progress
 
 VECTORS = 16

@@ -14,10 +14,12 @@ import numpy as np
 from jax import Array, lax
 
 from ntkbatch._core.sameness import pin
-from ntkbatch._predict import precision, reports, ridge
+from ntkbatch._predict import ridge
 from ntkbatch._predict.linalg import lapack
-from ntkbatch._predict.precision import Double, Precise, plain
+from ntkbatch._predict.numerics import precision
+from ntkbatch._predict.numerics.precision import Double, Precise, plain
 from ntkbatch._predict.ridge import Ridge
+from ntkbatch._predict.tracing import reports
 
 # Closer eigenvalues than this, relatively, get the derivative in place of a difference quotient.
 _CLOSE = 1e-5

@@ -13,17 +13,20 @@ from ntkbatch._core import compat
 from ntkbatch._core import get as getting
 from ntkbatch._core.types import AnyArray, Scalar, Shape
 from ntkbatch._engine.batch import tiler_of
-from ntkbatch._predict import attempts, kernel_argument, precision, reports, ridge
+from ntkbatch._predict import attempts, ridge
 from ntkbatch._predict.attempts import Task
-from ntkbatch._predict.example_set import ExampleSet
-from ntkbatch._predict.in_turn import ALL
+from ntkbatch._predict.kernels import kernel_argument
+from ntkbatch._predict.kernels.example_set import ExampleSet
+from ntkbatch._predict.kernels.source import Name, Source
 from ntkbatch._predict.linalg import factor
+from ntkbatch._predict.numerics import precision
+from ntkbatch._predict.numerics.precision import Double, Precise
 from ntkbatch._predict.outputs import Outputs
-from ntkbatch._predict.precision import Double, Precise
 from ntkbatch._predict.predictors import descent, inference, moments
 from ntkbatch._predict.predictors.moments import Gaussian
 from ntkbatch._predict.ridge import Ridge
-from ntkbatch._predict.source import Name, Source
+from ntkbatch._predict.tracing import reports
+from ntkbatch._predict.tracing.in_turn import ALL
 from ntkbatch._predict.training import Clock, Decomposition, Training
 from ntkbatch.typing import Axes
 

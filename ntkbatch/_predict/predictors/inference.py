@@ -10,14 +10,16 @@ from jax import Array
 
 from ntkbatch._core import get as getting
 from ntkbatch._core.types import Scalar
-from ntkbatch._predict import precision, reports, ridge
+from ntkbatch._predict import ridge
 from ntkbatch._predict.attempts import Task
 from ntkbatch._predict.linalg.factor import Factor
+from ntkbatch._predict.numerics import precision
+from ntkbatch._predict.numerics.precision import Precise
 from ntkbatch._predict.outputs import Outputs, kernel_matrix
-from ntkbatch._predict.precision import Precise
 from ntkbatch._predict.predictors import moments
 from ntkbatch._predict.predictors.moments import Gaussian
 from ntkbatch._predict.ridge import Ridge
+from ntkbatch._predict.tracing import reports
 from ntkbatch._predict.training import Clock, Training, field
 from ntkbatch.typing import Axes
 

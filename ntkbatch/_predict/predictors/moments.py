@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ntkbatch._core.types import AnyArray
-from ntkbatch._predict import precision
 from ntkbatch._predict.linalg.factor import Factor
 from ntkbatch._predict.linalg.spectrum import Spectrum
-from ntkbatch._predict.precision import Double, Precise
+from ntkbatch._predict.numerics import precision
+from ntkbatch._predict.numerics.precision import Double, Precise
 from ntkbatch._predict.training import Decomposition
 from ntkbatch._predict.variances import Variances, rounding
 

@@ -10,11 +10,14 @@ import numpy as np
 from jax import Array
 
 from ntkbatch._core.types import AnyArray, Scalar
-from ntkbatch._predict import host, padding, precision, reports, ridge
+from ntkbatch._predict import ridge
+from ntkbatch._predict.kernels import padding
+from ntkbatch._predict.numerics import host, precision
+from ntkbatch._predict.numerics.precision import Precise
 from ntkbatch._predict.outputs import Outputs
-from ntkbatch._predict.precision import Precise
 from ntkbatch._predict.predictors import descent, flow, loss_gradient, runge_kutta
 from ntkbatch._predict.ridge import Ridge
+from ntkbatch._predict.tracing import reports
 from ntkbatch._predict.training import Clock, Training, field
 from ntkbatch.typing import Axes
 

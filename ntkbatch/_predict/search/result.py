@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ntkbatch._engine.grid import Grid
-from ntkbatch._predict.posterior import Posterior
+from ntkbatch._predict.posteriors.posterior import Posterior
 
 if TYPE_CHECKING:
     import xarray

@@ -17,7 +17,10 @@ from ntkbatch._engine import troubles
 from ntkbatch._engine.disk import writing
 from ntkbatch._engine.disk.fingerprint import Fingerprint
 from ntkbatch._engine.grid import Grid, GridLike
-from ntkbatch._predict import fitting, kernel_argument, placement, precision, reports
+from ntkbatch._predict import fitting
+from ntkbatch._predict.kernels import kernel_argument
+from ntkbatch._predict.kernels.source import Source
+from ntkbatch._predict.numerics import placement, precision
 from ntkbatch._predict.regression import KERNEL_OF
 from ntkbatch._predict.ridge import DEFAULT_DIAG_REG, require_variance
 from ntkbatch._predict.search import journal
@@ -27,7 +30,7 @@ from ntkbatch._predict.search.study import Study, Validation
 from ntkbatch._predict.solvers import table
 from ntkbatch._predict.solvers.budget import Budget
 from ntkbatch._predict.solvers.cholesky import Cholesky
-from ntkbatch._predict.source import Source
+from ntkbatch._predict.tracing import reports
 from ntkbatch._predict.training import Training
 from ntkbatch._runtime.progress import Progress
 

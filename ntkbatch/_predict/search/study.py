@@ -17,14 +17,14 @@ from ntkbatch._engine.family import KernelFn
 from ntkbatch._engine.jobs import transfer
 from ntkbatch._engine.tiler import Tiler
 from ntkbatch._predict import ridge
-from ntkbatch._predict.example_set import ExampleSet
 from ntkbatch._predict.fitting import fit
+from ntkbatch._predict.kernels.example_set import ExampleSet
+from ntkbatch._predict.kernels.source import Source, require_matrix
 from ntkbatch._predict.linalg import shifts, threads
-from ntkbatch._predict.posterior import Posterior, left_out_errors
+from ntkbatch._predict.posteriors.posterior import Posterior, left_out_errors
 from ntkbatch._predict.regression import KERNEL_OF
 from ntkbatch._predict.search.scoring import Score
 from ntkbatch._predict.solvers.budget import Budget
-from ntkbatch._predict.source import Source, require_matrix
 from ntkbatch._runtime import processes
 from ntkbatch._runtime.memory import MemoryBudgetError, format_bytes
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple, Self, TypeVar
 
-from ntkbatch._predict.source import Source
+from ntkbatch._predict.kernels.source import Source
 from ntkbatch._runtime import memory, processes
 from ntkbatch._runtime.devices import default_device
 from ntkbatch._runtime.memory import MemoryBudgetError, format_bytes

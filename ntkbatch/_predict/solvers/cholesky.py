@@ -9,15 +9,17 @@ import numpy as np
 from jax import Array
 
 from ntkbatch._core import compat
-from ntkbatch._predict import host, precision, reports, ridge
-from ntkbatch._predict.example_set import ExampleSet
+from ntkbatch._predict import ridge
+from ntkbatch._predict.kernels.example_set import ExampleSet
+from ntkbatch._predict.kernels.source import Name, Source, require_matrix
 from ntkbatch._predict.linalg import extension, factor, lapack
 from ntkbatch._predict.linalg.extension import Border
-from ntkbatch._predict.precision import Double, Precise
+from ntkbatch._predict.numerics import host, precision
+from ntkbatch._predict.numerics.precision import Double, Precise
 from ntkbatch._predict.regression import PointBlock, Regression
 from ntkbatch._predict.solvers.budget import Budget
 from ntkbatch._predict.solvers.protocol import MemoryNeed, Solver, require_covariance_room
-from ntkbatch._predict.source import Name, Source, require_matrix
+from ntkbatch._predict.tracing import reports
 from ntkbatch._predict.variances import Variances, rounding
 from ntkbatch._runtime.memory import format_bytes
 

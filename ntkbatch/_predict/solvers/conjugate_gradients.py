@@ -12,16 +12,18 @@ from jax import Array
 
 from ntkbatch._core import compat
 from ntkbatch._core.types import Scalar
-from ntkbatch._predict import ledger, precision, reports, ridge
-from ntkbatch._predict.example_set import ExampleSet
+from ntkbatch._predict import ridge
+from ntkbatch._predict.kernels.example_set import ExampleSet
+from ntkbatch._predict.kernels.source import require_matrix
 from ntkbatch._predict.linalg import iteration, nystrom
 from ntkbatch._predict.linalg.iteration import Outcome, Stop
-from ntkbatch._predict.precision import Double, Precise
+from ntkbatch._predict.numerics import precision
+from ntkbatch._predict.numerics.precision import Double, Precise
 from ntkbatch._predict.regression import PointBlock, Regression
 from ntkbatch._predict.ridge import Ridge
 from ntkbatch._predict.solvers.budget import Budget
 from ntkbatch._predict.solvers.protocol import MemoryNeed, Solver, require_covariance_room
-from ntkbatch._predict.source import require_matrix
+from ntkbatch._predict.tracing import ledger, reports
 from ntkbatch._predict.variances import Variances
 from ntkbatch._runtime import processes
 from ntkbatch._runtime.memory import format_bytes

@@ -16,15 +16,17 @@ from jax import Array, lax
 from ntkbatch._core import compat
 from ntkbatch._core.node import Node
 from ntkbatch._core.types import PyTree
-from ntkbatch._predict import attempts, precision, reports, ridge
+from ntkbatch._predict import attempts, ridge
 from ntkbatch._predict.attempts import Task
-from ntkbatch._predict.example_set import ExampleSet
-from ntkbatch._predict.in_turn import ALL
+from ntkbatch._predict.kernels.example_set import ExampleSet
 from ntkbatch._predict.linalg import iteration
-from ntkbatch._predict.precision import Double, Precise
+from ntkbatch._predict.numerics import precision
+from ntkbatch._predict.numerics.precision import Double, Precise
 from ntkbatch._predict.regression import Regression
 from ntkbatch._predict.solvers.budget import Budget, with_room_for_tiles
 from ntkbatch._predict.solvers.protocol import Solver
+from ntkbatch._predict.tracing import reports
+from ntkbatch._predict.tracing.in_turn import ALL
 
 
 class Summary(NamedTuple):

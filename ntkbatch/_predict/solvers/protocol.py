@@ -8,8 +8,8 @@ from jax import Array
 
 from ntkbatch._core.node import Node
 from ntkbatch._core.types import AnyArray, Scalar
-from ntkbatch._predict.example_set import ExampleSet
-from ntkbatch._predict.precision import Double, Precise
+from ntkbatch._predict.kernels.example_set import ExampleSet
+from ntkbatch._predict.numerics.precision import Double, Precise
 from ntkbatch._predict.regression import Regression
 from ntkbatch._predict.ridge import Ridge
 from ntkbatch._predict.solvers.budget import Budget

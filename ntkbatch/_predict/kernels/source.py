@@ -24,10 +24,12 @@ from ntkbatch._engine.tiler import Tiler
 from ntkbatch._network import rescaling
 from ntkbatch._network.kernel_fn import KernelFn
 from ntkbatch._network.rule import KernelRule, requirements_of
-from ntkbatch._predict import example_set, host, padding, placement, precision, reports
-from ntkbatch._predict.example_set import ExampleSet
+from ntkbatch._predict.kernels import example_set, padding
+from ntkbatch._predict.kernels.example_set import ExampleSet
+from ntkbatch._predict.kernels.watching import Trained
+from ntkbatch._predict.numerics import host, placement, precision
+from ntkbatch._predict.tracing import reports
 from ntkbatch._predict.training import field
-from ntkbatch._predict.watching import Trained
 from ntkbatch._runtime import memory
 from ntkbatch._runtime.devices import default_device
 

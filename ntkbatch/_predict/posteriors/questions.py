@@ -3,11 +3,14 @@
 from jax import Array
 
 from ntkbatch._core.types import Shape
-from ntkbatch._predict import draws, host, reports, ridge
-from ntkbatch._predict.example_set import ExampleSet
+from ntkbatch._predict import ridge
+from ntkbatch._predict.kernels.example_set import ExampleSet
+from ntkbatch._predict.numerics import host
+from ntkbatch._predict.posteriors import draws
 from ntkbatch._predict.regression import Regression
 from ntkbatch._predict.solvers.budget import Budget, with_room_for_tiles
 from ntkbatch._predict.solvers.protocol import Solver
+from ntkbatch._predict.tracing import reports
 from ntkbatch._predict.variances import Variances
 
 

@@ -19,8 +19,8 @@ from ntkbatch._engine.analysis.tiled_call import Bound
 from ntkbatch._engine.jobs.job import Job
 from ntkbatch._engine.planning import estimate
 from ntkbatch._engine.planning.timing import Machine
-from ntkbatch._predict import host, placement, precision
-from ntkbatch._predict.example_set import ExampleSet
+from ntkbatch._predict.kernels.example_set import ExampleSet
+from ntkbatch._predict.numerics import host, placement, precision
 
 _LADDERS = ((1, 64), (4, 1), (32, 1))
 """How many sizes there are for each doubling, and the least. The first that is cheap is used."""

@@ -16,8 +16,8 @@ from jax import Array, lax
 
 from ntkbatch._core import compat
 from ntkbatch._core.types import AnyArray
-from ntkbatch._predict import precision
-from ntkbatch._predict.precision import Double
+from ntkbatch._predict.numerics import precision
+from ntkbatch._predict.numerics.precision import Double
 from ntkbatch._runtime.devices import default_device
 
 _MOST_ENTRIES = 2**18

@@ -15,21 +15,16 @@ from ntkbatch._core.node import Node
 from ntkbatch._core.types import Scalar
 from ntkbatch._engine.batch import tiler_of
 from ntkbatch._engine.tiler import Tiler
-from ntkbatch._predict import (
-    archive,
-    draws,
-    growth,
-    kernel_argument,
-    precision,
-    questions,
-)
 from ntkbatch._predict.attempts import Task
+from ntkbatch._predict.kernels import kernel_argument
+from ntkbatch._predict.kernels.source import Source
+from ntkbatch._predict.numerics import precision
+from ntkbatch._predict.posteriors import archive, draws, growth, questions
 from ntkbatch._predict.regression import Regression
 from ntkbatch._predict.solvers import deferred
 from ntkbatch._predict.solvers.budget import Budget
 from ntkbatch._predict.solvers.deferred import Deferred
 from ntkbatch._predict.solvers.protocol import Solver
-from ntkbatch._predict.source import Source
 
 
 class Posterior(Node):

@@ -12,7 +12,7 @@ from jax import Array, lax
 from ntkbatch._core import arrays, compat, wide
 from ntkbatch._core.node import Node
 from ntkbatch._core.types import AnyArray, PyTree, Shape
-from ntkbatch._predict import placement
+from ntkbatch._predict.numerics import placement
 from ntkbatch._runtime import devices
 
 DOUBLE_EPSILON = 2.0**-46

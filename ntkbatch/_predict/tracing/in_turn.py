@@ -21,7 +21,7 @@ from ntkbatch._core import compat
 from ntkbatch._core.division import ceil_div, even_piece
 from ntkbatch._core.selection import merge, pick, substitute
 from ntkbatch._core.types import AnyArray, PyTree, TreeDef
-from ntkbatch._predict import placement
+from ntkbatch._predict.numerics import placement
 
 ALL = sys.maxsize
 """The width of an argument for which the function sets its own bounds."""

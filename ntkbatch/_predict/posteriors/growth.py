@@ -10,16 +10,17 @@ from jax import Array
 
 from ntkbatch._core import arrays
 from ntkbatch._core.types import AnyArray
-from ntkbatch._predict import host, placement, precision, reports, solving
-from ntkbatch._predict.example_set import ExampleSet
-from ntkbatch._predict.precision import Double, Precise
+from ntkbatch._predict.kernels.example_set import ExampleSet
+from ntkbatch._predict.kernels.source import INPUT_SHARE, Source
+from ntkbatch._predict.numerics import host, placement, precision
+from ntkbatch._predict.numerics.precision import Double, Precise
 from ntkbatch._predict.regression import Regression
 from ntkbatch._predict.ridge import Ridge
-from ntkbatch._predict.solvers import table
+from ntkbatch._predict.solvers import solving, table
 from ntkbatch._predict.solvers.budget import Budget
 from ntkbatch._predict.solvers.deferred import Deferred
 from ntkbatch._predict.solvers.protocol import Solver
-from ntkbatch._predict.source import INPUT_SHARE, Source
+from ntkbatch._predict.tracing import reports
 
 
 class Addition(NamedTuple):

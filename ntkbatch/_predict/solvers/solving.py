@@ -4,8 +4,8 @@ import logging
 from typing import NamedTuple
 
 from ntkbatch._core import compat
-from ntkbatch._predict import precision
-from ntkbatch._predict.precision import Precise
+from ntkbatch._predict.numerics import precision
+from ntkbatch._predict.numerics.precision import Precise
 from ntkbatch._predict.regression import Regression
 from ntkbatch._predict.solvers import table
 from ntkbatch._predict.solvers.budget import Budget, with_room_for_tiles

@@ -12,14 +12,16 @@ import numpy as np
 
 from ntkbatch._engine.batch import tiler_of
 from ntkbatch._engine.tiler import Tiler
-from ntkbatch._predict import encoding, precision, reports
+from ntkbatch._predict.kernels.source import Source
 from ntkbatch._predict.linalg.iteration import Stop
-from ntkbatch._predict.precision import Double
+from ntkbatch._predict.numerics import precision
+from ntkbatch._predict.numerics.precision import Double
+from ntkbatch._predict.posteriors import encoding
 from ntkbatch._predict.regression import KERNEL_OF, Regression
 from ntkbatch._predict.ridge import Ridge
 from ntkbatch._predict.solvers.protocol import Solver
 from ntkbatch._predict.solvers.table import SOLVERS
-from ntkbatch._predict.source import Source
+from ntkbatch._predict.tracing import reports
 from ntkbatch._runtime import files
 
 FORMAT = 2

@@ -11,8 +11,9 @@ import numpy as np
 from jax import Array
 
 from ntkbatch._core.types import Shape
-from ntkbatch._predict import host, padding
+from ntkbatch._predict.kernels import padding
 from ntkbatch._predict.linalg import lapack
+from ntkbatch._predict.numerics import host
 from ntkbatch._predict.solvers.budget import Budget
 from ntkbatch._predict.solvers.protocol import MemoryNeed
 from ntkbatch._predict.variances import Variances

@@ -11,7 +11,7 @@ from ntkbatch._core import arrays, compat
 from ntkbatch._core.division import ceil_div
 from ntkbatch._core.types import AnyArray, PyTree
 from ntkbatch._engine.analysis import call
-from ntkbatch._predict import host
+from ntkbatch._predict.numerics import host
 from ntkbatch._runtime.progress import Progress
 
 _Rows = TypeVar("_Rows")

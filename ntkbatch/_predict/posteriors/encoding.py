@@ -17,7 +17,7 @@ from ntkbatch import stax
 from ntkbatch._core import arrays
 from ntkbatch._core.arguments import Constant
 from ntkbatch._network.layer import Layer
-from ntkbatch._predict import precision
+from ntkbatch._predict.numerics import precision
 
 _ENUMS: dict[str, type[Enum]] = {"precision": jax.lax.Precision, "resize": jax.image.ResizeMethod}
 

@@ -14,8 +14,9 @@ from ntkbatch._core import accuracy, compat
 from ntkbatch._core.selection import pick
 from ntkbatch._core.types import AnyArray, Scalar, TreeDef
 from ntkbatch._engine.jobs import transfer
-from ntkbatch._predict import callback, host, in_turn, ledger, precision
-from ntkbatch._predict.ledger import Report
+from ntkbatch._predict.numerics import host, precision
+from ntkbatch._predict.tracing import callback, in_turn, ledger
+from ntkbatch._predict.tracing.ledger import Report
 from ntkbatch._runtime import devices, memory
 
 _WORTH_CHECKING = 2**26

@@ -1,0 +1,1 @@
+"""Every kernel that a predictor asks for, from its function and its sets of examples."""

@@ -1,0 +1,1 @@
+"""What `fit` returns: its questions, its growth and its files."""
