@@ -283,7 +283,8 @@ class Dense {
   }
 
   // Asks for the cache lines of a block of a result all at once, where stores would wait in turn.
-  void prefetch(const T* corner, Index rows, Index columns) const {
+  // Unless it is inlined, GCC takes it to have no effect and drops the call.
+  NTKBATCH_INLINE void prefetch(const T* corner, Index rows, Index columns) const {
     constexpr Index kLine = 64 / sizeof(T);
     for (Index r = 0; r < rows; ++r, corner += sides_.row_stride) {
       for (Index c = 0; c < columns + kLine - 1; c += kLine) {
