@@ -7,7 +7,7 @@ import jax
 import jaxlib
 
 # The older code generator compiles three times faster. XLA aborts on a flag that it doesn't know.
-_HAS_TWO_GENERATORS = jaxlib.__version__.startswith("0.10.")
+_HAS_TWO_GENERATORS = jaxlib.__version__.startswith(("0.7.2", "0.10."))
 _choices = [{"optimize": True, "usual_generator": True}]
 
 
