@@ -128,12 +128,13 @@ def test_frozen_layers_drop_out(variables):
 
 class Nnx(nnx.Module):
     def __init__(self, seed):
-        draws = iter(finite.draw((3, 5), (5, 2), seed=seed))
-        init = lambda key, shape, dtype: jnp.asarray(next(draws), dtype)  # noqa: E731
-        rngs = nnx.Rngs(seed)
-        self.first = nnx.Linear(3, 5, kernel_init=init, rngs=rngs)
+        rngs, zeros = nnx.Rngs(seed), nnx.initializers.zeros  # Some versions keep it in the graph.
+        self.first = nnx.Linear(3, 5, kernel_init=zeros, rngs=rngs)
         self.norm = nnx.BatchNorm(5, use_running_average=True, rngs=rngs)
-        self.last = nnx.Linear(5, 2, kernel_init=init, rngs=rngs)
+        self.last = nnx.Linear(5, 2, kernel_init=zeros, rngs=rngs)
+        draws = finite.draw((3, 5), (5, 2), seed=seed)
+        for layer, draw in zip((self.first, self.last), draws, strict=True):
+            layer.kernel = nnx.Param(jnp.asarray(draw, "float32"))
 
     def encode(self, x):
         return jnp.tanh(self.norm(self.first(x)))

@@ -194,7 +194,7 @@ def _batched(
         x if axis is None else placement.unsharded(jnp.moveaxis(x, axis, 0))
         for x, axis in zip(operands, axes, strict=True)
     ]
-    wanted = values[0].any()
+    wanted = jnp.any(values[0])
     if not any(mapped[1:]):
         return program.bind(wanted, *values[1:]), [None] * len(body.out_avals)
     size = len(pick(mapped, values)[0])
@@ -203,7 +203,7 @@ def _batched(
 
     def several(when: Array, *operands: Array) -> list[Array]:
         together = jax.vmap(program.inline, tuple(0 if m else None for m in mapped[1:]))
-        return program.derived(mapped[1:], together, operands, widths)(when.any(), *operands)
+        return program.derived(mapped[1:], together, operands, widths)(jnp.any(when), *operands)
 
     def looped(*values: Array) -> list[Array]:
         columns = pick(mapped, values)

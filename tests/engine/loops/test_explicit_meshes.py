@@ -115,8 +115,12 @@ def test_as_on_one_device(way, name, tmp_path, monkeypatch):
     assert_close(np.asarray(result), np.asarray(expected))
 
 
-def test_without_set_mesh_a_closure_is_refused_and_an_argument_serves():
+def test_without_set_mesh_a_closure_is_right_or_refused_and_an_argument_serves():
     with sharded("data") as setting:
-        with pytest.raises(ValueError, match="Pass the array as an argument"):
-            setting.batch(lambda x1, x2: scaled_product(x1, x2, setting.ws.sum()))(X, X)
+        try:  # Whether JAX can move it to one device depends on its version.
+            kernel = setting.batch(lambda x1, x2: scaled_product(x1, x2, setting.ws.sum()))(X, X)
+        except ValueError as error:
+            assert "Pass the array as an argument" in str(error)
+        else:
+            assert_close(kernel, WS.sum() * X @ X.T)
         assert_close(setting.batch(scaled_product)(X, X, setting.ws.sum()), WS.sum() * X @ X.T)

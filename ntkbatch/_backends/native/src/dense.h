@@ -39,6 +39,9 @@ class Dense {
     Index strip_bytes = (features_ + sets_ * table_) * kWide * sizeof(V);
     strips_ = clamp(kPanelBytes / strip_bytes, 1, least(ceil_div(vectors, kWide), 16));
     wide_ = least(vectors, kWide);
+    // Columns that don't fill a vector lie close, or a few long examples would take a vector's
+    // worth of memory. The spare lanes then read the next feature's values, and are never written.
+    pitch_ = sides_.n_columns < kL ? sides_.n_columns : wide_ * kL;
     tall_ = least(kRows, ceil_div(sides_.n_rows, kTall) * kTall);
     tile_ = tall_ * kWide;
 
@@ -48,7 +51,7 @@ class Dense {
 
     factors_ = arena_.take<Factors<T>>(sets_ * header_.steps);
     faults_ = arena_.take<T>(sets_ * header_.outputs);
-    panel_ = arena_.take<V>(header_.job == kVariances ? 0 : strips_ * wide_ * features_);
+    panel_ = arena_.take<T>(header_.job == kVariances ? 0 : strips_ * pitch_ * features_ + kL);
     column_variances_ = arena_.take<V>(strips_ * kWide);
     column_tables_ = arena_.take<V>(sets_ * strips_ * table_ * kWide);
     worker_ = arena_.take<Worker>(workers_);
@@ -120,6 +123,16 @@ class Dense {
     return column_tables_ + (set * strips_ + strip) * table_ * kWide;
   }
 
+  T* panel_of(Index strip) const { return panel_ + strip * pitch_ * features_; }
+
+  void lay_out(const T* x, Index live, T* to) const {
+    if (pitch_ >= kL) return transpose(x, features_, live, reinterpret_cast<V*>(to), wide_);
+    for (Index k = 0; k < features_; ++k) {
+      for (Index lane = 0; lane < live; ++lane) *to++ = x[lane * features_ + k];
+    }
+    for (int lane = 0; lane < kL; ++lane) to[lane] = 0;
+  }
+
   // Lays a strip of columns out by feature, and records their per-example values.
   void pack(Index strip, const Worker& worker) {
     Index first = first_ + strip * kStrip, count = least(kStrip, sides_.n_columns - first);
@@ -129,9 +142,7 @@ class Dense {
       Index live = clamp(count - v * kL, 0, kL);
       const T* x = sides_.columns + (live ? first + v * kL : 0) * features_;
       for (Index lane = 0; lane < live; ++lane) q.v[0][lane] = variance(x + lane * features_);
-      if (live && header_.job != kVariances) {
-        transpose(x, features_, live, panel_ + strip * wide_ * features_ + v, wide_);
-      }
+      if (live && header_.job != kVariances) lay_out(x, live, panel_of(strip) + v * kL);
       for (Index set = 0; set < live_sets_; ++set) {
         V last = record_dense(header_, factors_ + set * header_.steps, q,
                               column_table(set, strip) + v, kWide, worker.variances);
@@ -154,7 +165,7 @@ class Dense {
       Index column = first_ + strip * kStrip, columns = least(kStrip, sides_.n_columns - column);
       Index live = header_.job == kTriangle ? least(rows, column + columns - row) : rows;
       if (live <= 0) continue;
-      const V* panel = panel_ + strip * wide_ * features_;
+      const T* panel = panel_of(strip);
       int vectors = ceil_div(columns, kL);
       multiply(x, live, panel, vectors, worker.gram);
       measure_chords(x, live, panel, vectors, column_variances_ + strip * kWide, worker);
@@ -180,31 +191,31 @@ class Dense {
     }
   }
 
-  void multiply(const T* x, Index rows, const V* panel, int vectors, V* gram) const {
+  void multiply(const T* x, Index rows, const T* panel, int vectors, V* gram) const {
     for (Index i = 0; i < ceil_div(rows, kTall) * kTall * kWide; ++i) gram[i] = T(0);
     for (Index k = 0; k < features_; k += kDepth) {
       Index depth = least(kDepth, features_ - k);
       for (Index r = 0; r < rows; r += kTall) {
         const T* a[kTall];
         for (int i = 0; i < kTall; ++i) a[i] = x + least(r + i, rows - 1) * features_ + k;
-        const V* b = panel + k * wide_;
+        const T* b = panel + k * pitch_;
         if (vectors == kWide) {
-          accumulate<kWide>(a, b, kWide, depth, gram + r * kWide);
+          accumulate<kWide>(a, b, kStrip, depth, gram + r * kWide);
         } else {
           for (int v = 0; v < vectors; ++v)
-            accumulate<1>(a, b + v, wide_, depth, gram + r * kWide + v);
+            accumulate<1>(a, b + v * kL, pitch_, depth, gram + r * kWide + v);
         }
       }
     }
   }
 
   template <int Wide>
-  static void accumulate(const T* const* a, const V* b, Index stride, Index depth, V* gram) {
+  static void accumulate(const T* const* a, const T* b, Index stride, Index depth, V* gram) {
     using P = Pack<T, Wide>;
     P sum[kTall];
     NTKBATCH_UNROLL for (int i = 0; i < kTall; ++i) sum[i] = T(0);
     for (Index k = 0; k < depth; ++k) {
-      P column = P::load(b + k * stride);
+      P column = P::load_unaligned(b + k * stride);
       NTKBATCH_UNROLL for (int i = 0; i < kTall; ++i) sum[i] = fma(column, a[i][k], sum[i]);
     }
     NTKBATCH_UNROLL for (int i = 0; i < kTall; ++i) {
@@ -214,7 +225,7 @@ class Dense {
 
   // Turns sums of products into K and the squared chords between unit vectors. A short chord is
   // lost in the product's rounding, so it is measured again from the differences themselves.
-  void measure_chords(const T* x, Index rows, const V* panel, int vectors, const V* variances,
+  void measure_chords(const T* x, Index rows, const T* panel, int vectors, const V* variances,
                       const Worker& worker) const {
     constexpr T kShort = 1.0 / 32;
     auto reciprocal_root = [](const V& q) { return if_less(T(0), q, T(1) / sqrt(q), T(0)); };
@@ -231,7 +242,7 @@ class Dense {
         if (v < vectors && any_less(chord, kShort)) {
           V signed_scale = if_less(cosine, T(0), -scale2, scale2);
           chord = if_less(chord, kShort,
-                          distance(x + r * features_, scale1, panel + v, signed_scale), chord);
+                          distance(x + r * features_, scale1, panel + v * kL, signed_scale), chord);
         }
         worker.gram[r * kWide + v] = k + T(0) * (variances[v] + worker.row_variances[r]);
         worker.near[r * kWide + v] = if_less(cosine, T(0), T(4) - chord, chord);
@@ -240,12 +251,13 @@ class Dense {
     }
   }
 
-  V distance(const T* x, T scale1, const V* column, const V& scale2) const {
+  V distance(const T* x, T scale1, const T* column, const V& scale2) const {
     V total = T(0);
     for (Index k = 0; k < features_;) {
       V even = T(0), odd = T(0);
       for (Index end = least(k + 2 * kDepth, features_); k < end; ++k) {
-        V apart = column[k * wide_] * scale2 - x[k] * scale1, next = fma(apart, apart, even);
+        V apart = V::load_unaligned(column + k * pitch_) * scale2 - x[k] * scale1;
+        V next = fma(apart, apart, even);
         even = odd, odd = next;
       }
       total += even + odd;
@@ -333,11 +345,12 @@ class Dense {
   Arena arena_;
   Index features_, table_;
   Index sets_, strips_, wide_, tall_, tile_;  // what the scratch holds at once
+  Index pitch_;                               // from one feature of a panel to the next
   int workers_;
   Index first_set_ = 0, live_sets_ = 0, first_ = 0;  // the sets and columns that it holds now
   Factors<T>* factors_;
-  T* faults_;
-  V *panel_, *column_variances_, *column_tables_;
+  T *faults_, *panel_;
+  V *column_variances_, *column_tables_;
   Worker* worker_;
 };
 
