@@ -1,4 +1,5 @@
 import gc
+import pathlib
 
 import hypothesis
 import jax
@@ -19,6 +20,15 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The cases in slow.txt take several seconds each, and run with the thorough ones."""
+    slow = set(pathlib.Path(__file__).with_name("slow.txt").read_text().splitlines())
+    for item in items:
+        if item.nodeid in slow:
+            item.add_marker(pytest.mark.thorough)
 
 
 @pytest.fixture(autouse=True)
