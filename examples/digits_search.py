@@ -20,7 +20,7 @@ GRID = {"W_std": [0.25, 0.5, 0.75, 1.0, 1.5, 2.5], "depth": [1, 2, 3, 4, 6, 8]}
 RIDGES = [1e-4, 1e-3, 1e-2, 1e-1]
 TRAIN, VALIDATION, TEST = 160, 120, 200
 SIDE, NOISE = 10, 0.1
-MEMORY_LIMIT = "256MiB"
+MEMORY_LIMIT = "64MiB"
 PLOT = "digits_search.png"
 
 
@@ -88,7 +88,7 @@ def main():
     started = time.perf_counter()
     found, growth = with_peak_memory(search)
     print(f"{found.scores.size} scores in {time.perf_counter() - started:.1f} s. {found.reason}")
-    print(f"Peak memory: the process grew by {growth / 2**20:.0f} MiB, mostly for the compiler.")
+    print(f"Peak memory: {growth / 2**20:.0f} MiB more than before, the compiler's included.")
 
     accuracy = np.mean(found.posterior.mean(x_test).argmax(1) == y_test.argmax(1))
     print(f"\nValidation accuracy runs from {found.scores.min():.1%} to {found.best_score:.1%}.")
