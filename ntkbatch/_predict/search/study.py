@@ -216,7 +216,7 @@ class Study:
             else:
                 volume = log_determinant + side * math.log(2 * math.pi)
                 scores[index] = -((y * weights).sum() + y.shape[1] * volume) / 2
-        if trusted:
+        if cross is not None and trusted:
             predicted = shifts.product(cross, np.hstack(list(trusted.values())))
             scores[list(trusted)] = list(map(self.score.of, np.hsplit(predicted, len(trusted))))
         return scores
