@@ -39,7 +39,7 @@ CHECKS = {
         3,
         {"IMAGES": 96, "VALUES": 4, "DEPTHS": [1, 3], "LENGTHS": [2, 64], "LIMIT_MIB": 2},
         [
-            "found.best_score > found.scores[0].max() + 0.2",
+            "found.best_score > found.scores[0, -1].max() + 0.2",
             "jax.local_device_count() > 1",
             "np.allclose(errors, [score(k) for k in by_vmap], rtol=1e-3)",
             "errors[0] > 2 * errors[-1]",
