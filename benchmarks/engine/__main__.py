@@ -6,10 +6,13 @@ Run `python benchmarks/engine` for all of them, or name some. Linux only: it rea
 import importlib
 import sys
 
-NAMES = ("memory", "fits", "choice", "limits", "overhead", "scaling", "disk")
+NAMES = ("memory", "choice", "limits", "overhead", "scaling", "disk")
+ON_REQUEST = ("fits",)
+"""Prediction under `vmap`, which solves 20,000 regressions."""
 
 if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - set(NAMES):
-        sys.exit(f"No benchmark is named {', '.join(unknown)}. There are {', '.join(NAMES)}.")
+    if unknown := set(sys.argv[1:]) - {*NAMES, *ON_REQUEST}:
+        known = ", ".join(NAMES + ON_REQUEST)
+        sys.exit(f"No benchmark is named {', '.join(unknown)}. There are {known}.")
     missed = [name for name in sys.argv[1:] or NAMES if not importlib.import_module(name).main()]
     sys.exit(f"Targets were missed in: {', '.join(missed)}." if missed else 0)
