@@ -185,6 +185,14 @@ def no_abstract_mesh() -> contextlib.AbstractContextManager[object]:
     return jax.sharding.use_abstract_mesh(AbstractMesh((), ()))
 
 
+def keeps_explicit_mesh(eqn: Any) -> bool:
+    """Whether an equation was traced under one, by a JAX whose `no_abstract_mesh` does nothing."""
+    mesh = getattr(eqn.ctx, "cur_abstract_mesh", None)
+    return not hasattr(jax.sharding, "use_abstract_mesh") and bool(
+        getattr(mesh, "explicit_axes", 0)
+    )
+
+
 def in_like_shard_map(function: Callable[..., _Tree]) -> Callable[..., _Tree] | None:
     """`function` inside a `shard_map` like the caller's, to be run once outside of that.
 

@@ -44,4 +44,5 @@ class Traced:
 
     def __call__(self, captured: Sequence[AnyArray], *blocks: AnyArray) -> list[jax.Array]:
         used = [captured[index] for index in self._uses]
-        return jax.core.eval_jaxpr(self._jaxpr.jaxpr, self._jaxpr.consts, *used, *blocks)
+        # jax 0.6 cannot leave an ambient mesh while it traces, so there the jaxpr still has one.
+        return list(meshless.evaluate(self._jaxpr.jaxpr, self._jaxpr.consts, *used, *blocks))

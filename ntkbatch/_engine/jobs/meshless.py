@@ -23,6 +23,8 @@ def has_mesh(jaxpr: Jaxpr) -> bool:
     shardings = (getattr(var.aval, "sharding", None) for eqn in jaxpr.eqns for var in eqn.outvars)
     if any(getattr(getattr(s, "mesh", None), "explicit_axes", None) for s in shardings):
         return True
+    if any(map(compat.keeps_explicit_mesh, jaxpr.eqns)):
+        return True
     return any(has_mesh(sub) for eqn in jaxpr.eqns for sub, _ in inner_jaxprs(eqn.params))
 
 
