@@ -42,7 +42,7 @@ class Traced:
             with compat.no_abstract_mesh():
                 self._jaxpr = jax.make_jaxpr(reopened)(avals, *closed.in_avals)
 
-    def __call__(self, captured: Sequence[AnyArray], *blocks: AnyArray) -> list[jax.Array]:
+    def __call__(self, captured: Sequence[AnyArray], *blocks: AnyArray) -> Sequence[AnyArray]:
         used = [captured[index] for index in self._uses]
         # jax 0.6 cannot leave an ambient mesh while it traces, so there the jaxpr still has one.
-        return list(meshless.evaluate(self._jaxpr.jaxpr, self._jaxpr.consts, *used, *blocks))
+        return meshless.evaluate(self._jaxpr.jaxpr, self._jaxpr.consts, *used, *blocks)
