@@ -6,6 +6,7 @@ traced now, at several sizes, and is never called again.
 """
 
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import jax
 
@@ -42,7 +43,8 @@ class Traced:
             with compat.no_abstract_mesh():
                 self._jaxpr = jax.make_jaxpr(reopened)(avals, *closed.in_avals)
 
-    def __call__(self, captured: Sequence[AnyArray], *blocks: AnyArray) -> Sequence[AnyArray]:
+    def __call__(self, captured: Sequence[AnyArray], *blocks: AnyArray) -> list[jax.Array]:
         used = [captured[index] for index in self._uses]
         # jax 0.6 cannot leave an ambient mesh while it traces, so there the jaxpr still has one.
-        return meshless.evaluate(self._jaxpr.jaxpr, self._jaxpr.consts, *used, *blocks)
+        results = meshless.evaluate(self._jaxpr.jaxpr, self._jaxpr.consts, *used, *blocks)
+        return cast(list[jax.Array], results)
