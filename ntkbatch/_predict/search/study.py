@@ -24,13 +24,12 @@ from ntkbatch._predict.linalg import shifts, threads
 from ntkbatch._predict.posteriors.posterior import Posterior, left_out_errors
 from ntkbatch._predict.regression import KERNEL_OF
 from ntkbatch._predict.search.scoring import Score
-from ntkbatch._predict.solvers.budget import Budget
+from ntkbatch._predict.solvers.budget import FACTORING_SHARE, Budget
 from ntkbatch._runtime import processes
 from ntkbatch._runtime.memory import MemoryBudgetError, format_bytes
 
-# The rest of the limit is for the allocator. Of what a factorization leaves, kernels take a share
-# and their tiles the remainder.
-_USABLE_SHARE, _KERNEL_SHARE = 0.85, 0.5
+_KERNEL_SHARE = 0.5
+"""Of what a factorization leaves. The kernels' tiles take the remainder."""
 _USUAL_PART = 16
 """More networks at once would save no time, and be lost together in an interruption."""
 
@@ -124,13 +123,12 @@ class Study:
         tested = len(self.score.labels) if self.validation else 0
         predictions = 16 * (count + tested) * columns * len(self.ridges) * bool(tested)
         factorization = shifts.peak_bytes(count, columns, self._leaves_out)
-        return self.budget.resident + factorization + predictions, (
-            8 if wide else self._first.itemsize
-        ) * count * (count + tested)
+        kernels = (8 if wide else self._first.itemsize) * count * (count + tested)
+        return self.budget.resident + factorization + predictions, kernels
 
     def _least_limit(self, wide: bool) -> int:
         factorization, kernels = self._bytes(wide)
-        return math.ceil((factorization + kernels) / _USABLE_SHARE)
+        return math.ceil((factorization + kernels) / FACTORING_SHARE)
 
     def _points_at_once(self, wide: bool) -> int:
         """0 if not even one network's kernels fit beside their factorization."""
@@ -139,7 +137,9 @@ class Study:
         if not family.can_map(self.functions[0], (self.x, self.validation)):
             return 1
         factorization, kernels = self._bytes(wide)
-        fitting = int(_KERNEL_SHARE * (_USABLE_SHARE * self.budget.limit - factorization) / kernels)
+        fitting = int(
+            _KERNEL_SHARE * (FACTORING_SHARE * self.budget.limit - factorization) / kernels
+        )
         return max(1, min(fitting, max(_USUAL_PART, len(family.groups(self.functions)))))
 
     def _factored(

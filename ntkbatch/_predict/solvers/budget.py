@@ -8,6 +8,8 @@ from ntkbatch._runtime import memory, processes
 from ntkbatch._runtime.devices import default_device
 from ntkbatch._runtime.memory import MemoryBudgetError, format_bytes
 
+FACTORING_SHARE = 0.85
+"""Of the limit. The rest is for the allocator, and for the libraries' packing buffers."""
 _Result = TypeVar("_Result")
 
 

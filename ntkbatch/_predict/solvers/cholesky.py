@@ -17,14 +17,12 @@ from ntkbatch._predict.linalg.extension import Border
 from ntkbatch._predict.numerics import host, precision
 from ntkbatch._predict.numerics.precision import Double, Precise
 from ntkbatch._predict.regression import PointBlock, Regression
-from ntkbatch._predict.solvers.budget import Budget
+from ntkbatch._predict.solvers.budget import FACTORING_SHARE, Budget
 from ntkbatch._predict.solvers.protocol import MemoryNeed, Solver, require_covariance_room
 from ntkbatch._predict.tracing import reports
 from ntkbatch._predict.variances import Variances, rounding
 from ntkbatch._runtime.memory import format_bytes
 
-# The rest is for the allocator, and for the libraries' packing buffers.
-_USABLE_SHARE = 0.85
 _MOST_POINTS = 2048
 _COLUMNS, _DRIFT_COLUMNS = 8, 14
 """How many columns of a kernel are alive for each test point, without a drift and with one."""
@@ -50,12 +48,12 @@ class Cholesky(Solver):
         needed = _peak_bytes(budget, budget.itemsize, lean=True)
         text = f"{format_bytes(needed)} and some slack for {budget.examples:,} examples"
         return MemoryNeed(
-            int(needed / _USABLE_SHARE) + 1, f"Cholesky needs {text}", 'use solver="auto"'
+            int(needed / FACTORING_SHARE) + 1, f"Cholesky needs {text}", 'use solver="auto"'
         )
 
     @classmethod
     def fit(cls, regression: Regression, y: Precise, budget: Budget, repair: bool) -> Self | None:
-        source, name, usable = regression.source, regression.kernel, _USABLE_SHARE * budget.limit
+        source, name, usable = regression.source, regression.kernel, FACTORING_SHARE * budget.limit
         limited = source.with_options(memory_limit=budget.limit - budget.resident)
         kernel: Precise | np.ndarray
         kernel = source.run_on_host(lambda: Double(limited.train_kernels((name,))[name]))
@@ -216,7 +214,7 @@ def _grown(kernel: Array, cross: Array, corner: Array) -> Array:
 
 def _is_lean(budget: Budget) -> bool:
     """Whether there is no room to compute in float64 with a float32 kernel."""
-    return _peak_bytes(budget, budget.itemsize, lean=False) > _USABLE_SHARE * budget.limit
+    return _peak_bytes(budget, budget.itemsize, lean=False) > FACTORING_SHARE * budget.limit
 
 
 def _peak_bytes(budget: Budget, itemsize: int, lean: bool) -> int:
