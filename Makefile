@@ -2,10 +2,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 PEER ?= .venv-peer
+GPU_SECONDS ?= 570
 BIN := $(VENV)/bin
 NATIVE := CMakeLists.txt $(wildcard ntkbatch/_backends/native/src/*)
 
 .PHONY: demo test lint docs notebooks bench bench-engine bench-predict bench-search bench-empirical
+.PHONY: test-gpu bench-gpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits_search.py
@@ -40,6 +42,13 @@ bench-search: $(VENV)/.installed $(PEER)/.installed
 bench-empirical: $(VENV)/.installed $(PEER)/.installed $(PEER)-old/.installed $(PEER)-torch/.installed
 	$(BIN)/python benchmarks/empirical --nt $(PEER)/bin/python --nt $(PEER)-old/bin/python \
 	--torch $(PEER)-torch/bin/python $(ARGS)
+
+# These two make no environment: PYTHON must have JAX with CUDA. ARGS=--cpu rehearses them.
+test-gpu:
+	@.ci/gpu $(PYTHON) tests/gpu $(GPU_SECONDS) $(ARGS)
+
+bench-gpu:
+	@.ci/gpu $(PYTHON) benchmarks/gpu $(GPU_SECONDS) $(ARGS)
 
 $(VENV)/.installed: pyproject.toml $(NATIVE)
 	$(PYTHON) -m venv $(VENV)

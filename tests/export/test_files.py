@@ -56,7 +56,8 @@ def test_format_1_is_still_read_and_written(tmp_path, at_any_age):
     old, new = load(pathlib.Path(__file__).with_name("format_1.jax")), load(tmp_path / "new.jax")
     assert old.fun_name == new.fun_name == "ntkbatch_format_1"
     assert (old.in_tree, old.out_tree) == (new.in_tree, new.out_tree)
-    assert_close(old.call(X, Y), mlp_ntk(X, Y))
+    with jax.default_device(jax.devices("cpu")[0]):  # The platform that it was made for.
+        assert_close(old.call(X, Y), mlp_ntk(X, Y))
 
 
 def test_a_whole_kernel_becomes_a_dict(tmp_path):

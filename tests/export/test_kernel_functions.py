@@ -171,10 +171,11 @@ def test_sets_with_different_symbols_may_turn_out_equal():
 def test_fixed_shapes_leave_the_native_path_too():
     x, w = examples(5, 3), np.float32([1, 2])
     function = jax.jit(jax.vmap(lambda w, x: mlp(w).kernel_fn(x, None, "ntk"), (0, None)))
-    assert "@ntkbatch_kernels" in function.lower(w, x).as_text()
-    program = jax.export.export(function)(w, x)
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert "@ntkbatch_kernels" in function.lower(w, x).as_text()
+        program = jax.export.export(function, platforms=["cpu"])(w, x)
+        assert_close(program.call(w, x), np.multiply.outer(w**4, mlp_ntk(x)), 1e-5)
     assert_portable(program)
-    assert_close(program.call(w, x), np.multiply.outer(w**4, mlp_ntk(x)), 1e-5)
 
 
 def test_double_precision_inside():

@@ -12,6 +12,7 @@ import scipy.stats
 from sklearn import metrics
 from support import regression
 from support.agreement import assert_close
+from support.devices import at_least
 from support.kernels import examples, logged_plans, mlp, mlp_ntk
 
 import ntkbatch as nb
@@ -246,7 +247,7 @@ def test_a_set_too_large_to_factor_needs_a_validation_set():
 
 
 def test_a_mesh_gives_the_scores_of_one_device():
-    mesh = jax.make_mesh((2,), ("tiles",))
+    mesh = jax.make_mesh((2,), ("tiles",), devices=at_least(2)[:2])
     found = predict.search(mlp, GRID, X, Y, mesh=mesh, **ABSOLUTE)
     assert_close(found.scores, expected(lambda shift: np.mean((left_out(shift) - Y) ** 2)), 1e-4)
 

@@ -19,6 +19,8 @@ def prepare(device_count):
         *["--xla_flags_reset=true"] * _HAS_TWO_GENERATORS,  # Read the flags at every compile.
     ]
     os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
+    # Otherwise the first process takes most of a GPU, and leaves none for other workers.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def _choose(optimize, usual_generator):

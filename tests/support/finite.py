@@ -36,7 +36,8 @@ def jacobian(f, params, x, **kwargs):
             lambda y, js: jnp.concatenate([j.reshape(*y.shape, -1) for j in js], -1), outputs, parts
         )
 
-    return jax.tree.map(np.asarray, jax.jit(flat)(leaves, x))
+    with jax.default_matmul_precision("highest"):  # A GPU would round to TF32.
+        return jax.tree.map(np.asarray, jax.jit(flat)(leaves, x))
 
 
 def explicit_ntk(f, params, x1, x2, trace_axes=(), diagonal_axes=(), **kwargs):

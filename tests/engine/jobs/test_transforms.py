@@ -7,6 +7,7 @@ import pytest
 from jax.sharding import Mesh, PartitionSpec
 from support.agreement import assert_close
 from support.compiling import usual_buffers
+from support.devices import at_least
 from support.kernels import examples, logged_plans, mlp, mlp_ntk, pooled_cnn, program_bytes, rbf
 
 import ntkbatch as nb
@@ -212,7 +213,7 @@ def test_the_program_does_not_grow_with_the_number_of_tiles():
 
 
 def shard_map(function, in_specs, out_specs):
-    mesh = Mesh(np.array(jax.devices("cpu")[:2]), ("i",))
+    mesh = Mesh(np.array(at_least(2)[:2]), ("i",))
     if hasattr(jax, "shard_map"):
         return jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs)
     from jax.experimental.shard_map import shard_map
@@ -235,7 +236,7 @@ def test_inside_shard_map_it_stays_on_its_device(x64, kernel):
             )
         )()
 
-    with jax.default_device(jax.devices("cpu")[0]), logged_plans() as plans:
+    with jax.default_device(at_least(2)[0]), logged_plans() as plans:
         actual = outputs(lambda f: nb.batch(f, batch_size=3, device_count=2))
         expected = jax.jit(
             lambda: (
@@ -253,9 +254,10 @@ def test_inside_shard_map_it_stays_on_its_device(x64, kernel):
 def test_inside_a_device_map_it_keeps_its_memory_bound(outer):
     x, limit, split = examples(64, 512), 2 * 2**20, PartitionSpec("i")
     local = jax.vmap(lambda w: captured(lambda f: nb.batch(f, memory_limit=limit), w, x, x))
-    with jax.default_device(jax.devices("cpu")[0]):
+    device = at_least(2)[0]
+    with jax.default_device(device):
         if outer == "pmap":
-            lowered = jax.pmap(local, backend="cpu").lower(np.ones((2, 16), "float32"))
+            lowered = jax.pmap(local, backend=device.platform).lower(np.ones((2, 16), "float32"))
         else:
             lowered = jax.jit(shard_map(local, split, split)).lower(np.ones(32, "float32"))
     analysis = lowered.compile().memory_analysis()

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 from support.agreement import assert_close
+from support.devices import at_least
 from support.kernels import examples, mlp, mlp_ntk
 
 import ntkbatch as nb
@@ -21,7 +22,7 @@ K, SCALES = mlp_ntk(X), WS.astype(float) ** 4
 @contextlib.contextmanager
 def sharded(way):
     """Sharded data on the last two devices, perhaps with `jax.set_mesh`, and then `mesh=`."""
-    mesh = jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[-2:])
+    mesh = jax.make_mesh((2,), ("data",), devices=at_least(2)[-2:])
     options = {"batch_size": 3} | ({"mesh": mesh} if way == "option" else {})
     x, v, ws = jax.device_put((X, V, WS), NamedSharding(mesh, PartitionSpec("data")))
 

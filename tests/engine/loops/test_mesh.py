@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from support.agreement import assert_close
+from support.devices import at_least
 from support.kernels import examples, logged_plans, mlp, mlp_ntk, rbf
 
 import ntkbatch as nb
@@ -43,7 +44,7 @@ def test_values_and_gradients_for_any_sizes(x64, devices, n1, n2):
 
         return jax.jit(jax.grad(loss, (0, 1, 2), has_aux=True))(1.2, x1, x2)
 
-    with logged_plans() as plans:
+    with jax.default_device(at_least(devices)[0]), logged_plans() as plans:
         assert_close(results(lambda f: nb.batch(f, 2, devices)), results(lambda f: f))
     assert {plan.device_count for plan in plans} == {devices}
 
