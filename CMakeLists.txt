@@ -4,6 +4,7 @@ project(ntkbatch LANGUAGES NONE)
 
 option(NTKBATCH_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 set(sources "${CMAKE_CURRENT_SOURCE_DIR}/ntkbatch/_backends/native/src")
+set(cuda_sources "${CMAKE_CURRENT_SOURCE_DIR}/ntkbatch/_backends/cuda/src")
 
 if(SKBUILD AND NOT NTKBATCH_REQUIRE_NATIVE)
   # An installation must succeed without the kernels, so it builds them as a project of their own.
@@ -57,7 +58,8 @@ else()
 endif()
 
 find_package(Threads REQUIRED)
-add_library(ntkbatch MODULE "${sources}/handler.cc")
+# The host's part of the CUDA backend is plain C++. Its kernels are compiled at their first use.
+add_library(ntkbatch MODULE "${sources}/handler.cc" "${cuda_sources}/handler.cc")
 set_target_properties(ntkbatch PROPERTIES
   PREFIX lib SUFFIX .so LIBRARY_OUTPUT_DIRECTORY "$<1:${CMAKE_CURRENT_BINARY_DIR}>")
 target_link_libraries(ntkbatch PRIVATE Threads::Threads)

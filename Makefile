@@ -4,7 +4,7 @@ VENV ?= .venv
 PEER ?= .venv-peer
 GPU_SECONDS ?= 570
 BIN := $(VENV)/bin
-NATIVE := CMakeLists.txt $(wildcard ntkbatch/_backends/native/src/*)
+NATIVE := CMakeLists.txt $(wildcard ntkbatch/_backends/*/src/*)
 
 .PHONY: demo test lint docs notebooks bench bench-engine bench-predict bench-search bench-empirical
 .PHONY: test-gpu bench-gpu

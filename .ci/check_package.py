@@ -18,7 +18,7 @@ def archives(root, sdist, wheel):
     assert contents == {*sources, "PKG-INFO"}, contents ^ sources
 
     assert "manylinux_2_17" in pathlib.Path(wheel).name, wheel
-    package = {name for name in sources if name.startswith("ntkbatch/") and "/src/" not in name}
+    package = {name for name in sources if name.startswith("ntkbatch/")}
     with zipfile.ZipFile(wheel) as archive:
         contents = {name for name in archive.namelist() if ".dist-info/" not in name}
     expected = {*package, "ntkbatch/py.typed", "ntkbatch/_backends/native/libntkbatch.so"}

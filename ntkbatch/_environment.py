@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import jax
 
+from ntkbatch._backends.cuda import gpu
 from ntkbatch._backends.native import library
 from ntkbatch._runtime import memory
 from ntkbatch._runtime.devices import core_count
@@ -39,6 +40,7 @@ def print_environment_info() -> None:
         "devices": _or_failure(_devices),
         "host": f"{core_count()} cores, {memory.format_bytes(memory.free_on_host())} free",
         "native": _or_failure(library.state),
+        "cuda": _or_failure(gpu.state),
         "variables": " ".join(variables) or "none",
     }
     width = max(map(len, rows))

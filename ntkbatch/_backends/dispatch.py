@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ntkbatch._backends import fallback
+from ntkbatch._backends.cuda.backend import CudaBackend
 from ntkbatch._backends.native.backend import NativeBackend
 from ntkbatch._backends.protocol import Backend, Workload
 from ntkbatch._backends.xla.backend import XlaBackend
@@ -20,7 +21,7 @@ T = TypeVar("T")
 
 PORTABLE: Backend = XlaBackend()
 """It runs every program, on any device."""
-BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (NativeBackend(), PORTABLE)}
+BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (NativeBackend(), CudaBackend(), PORTABLE)}
 """The fastest first."""
 
 
@@ -37,6 +38,8 @@ def choose(program: Program, workload: Workload, asked: str) -> Choice:
         return Choice(BACKENDS[asked], f'backend="{asked}" was asked for.')
     declined = []
     for backend in BACKENDS.values():
+        if not backend.is_automatic(workload.platform):
+            continue
         if not (obstacle := backend.obstacle(program, workload)):
             break
         declined.append(obstacle)

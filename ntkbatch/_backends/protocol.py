@@ -41,6 +41,9 @@ class Backend(Protocol):
     portable: bool
     """Whether it is plain JAX. If not, the XLA backend gives its derivatives and its exports."""
 
+    def is_automatic(self, platform: str) -> bool:
+        """Whether `backend="auto"` considers it on such a device."""
+
     def obstacle(self, program: Program, workload: Workload) -> str | None:
         """Why it cannot run `program`, as a sentence, or None if it can."""
 

@@ -61,7 +61,8 @@ class KernelFn(KernelFunction):
             diagonal_batch: False gives `cov1` and `cov2` two batch axes.
             diagonal_spatial: True keeps only pairs of equal positions. By default that is done
                 when the output depends on no others.
-            backend: "native" (C++), "xla" (fused), "reference" (layer by layer), or "auto".
+            backend: "native" (C++), "cuda" (NVIDIA GPUs), "xla" (fused), "reference" (layer by
+                layer), or "auto".
             compute_dtype: "float64" or "float32". Without `jax_enable_x64`, a result computed in
                 float64 is rounded to float32 at the end.
             **kwargs: `batch_axis` and `channel_axis` of the inputs, for layers that name none; and

@@ -1,6 +1,7 @@
 """The C++ kernels as a `Backend`."""
 
-import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from jax import Array
@@ -8,7 +9,9 @@ from jax import Array
 from ntkbatch._backends.native import ffi_call, library, schedule
 from ntkbatch._backends.native.steps import UnsupportedError
 from ntkbatch._backends.protocol import Speed, Workload
-from ntkbatch._program import structure
+from ntkbatch._core import compat
+from ntkbatch._backends.native.ffi_call import Blank
+from ntkbatch._backends.native.schedule import Schedule
 from ntkbatch._program.ops import Program
 from ntkbatch._runtime.devices import core_count
 
@@ -20,6 +23,9 @@ _PRODUCT_SECONDS = 0.2e-9
 class NativeBackend:
     name = "native"
     portable = False
+
+    def is_automatic(self, platform: str) -> bool:
+        return True
 
     def obstacle(self, program: Program, workload: Workload) -> str | None:
         if workload.platform != "cpu":
@@ -45,27 +51,31 @@ class NativeBackend:
     def kernels(
         self, program: Program, x1: Array, x2: Array | None, *, ntk: bool, platform: str = "cpu"
     ) -> tuple[Array, Array | None]:
-        if x2 is None:
-            results = self._run(program, schedule.TRIANGLE, ntk, x1)
-        else:
-            results = self._run(program, schedule.RECTANGLE, ntk, x1, x2)
-        if not structure.readouts(program):
-            results = [result[0] for result in results]
-        return results[0], results[1] if ntk else None
+        return ffi_call.kernels(self._handler(program, x1), program, x1, x2, ntk)
 
     def variances(self, program: Program, x: Array, *, platform: str = "cpu") -> Array:
-        return self._run(program, schedule.VARIANCES, False, x)[0][0, 0]
+        return ffi_call.variances(self._handler(program, x), program, x)
 
-    def _run(self, program: Program, job: int, ntk: bool, *inputs: Array) -> list[Array]:
-        shape, dtype = inputs[0].shape[1:], inputs[0].dtype
-        if (inputs[-1].shape[1:], inputs[-1].dtype) != (shape, dtype):
-            raise ValueError(
-                f"x1 has {dtype} examples of shape {shape}, and x2 {inputs[-1].dtype} examples of "
-                f"shape {inputs[-1].shape[1:]}. Give both one shape and one dtype."
-            )
-        if obstacle := self.obstacle(program, Workload(shape, dtype, "cpu", ntk)):
+    def _handler(self, program: Program, x: Array) -> ffi_call.Handler:
+        if obstacle := self.obstacle(program, Workload(x.shape[1:], x.dtype, "cpu", False)):
             raise ValueError(obstacle)
-        steps = schedule.find(program, shape)
-        request = ffi_call.Request(library.instruction_set(), core_count(), job, True, ntk)
-        flat = (x.reshape(x.shape[0], math.prod(shape)) for x in inputs)
-        return ffi_call.call(steps, request, steps.coefficients(program, dtype), *flat)
+        return _OnCpu(library.instruction_set(), core_count())
+
+
+class _OnCpu(NamedTuple):
+    instruction_set: int
+    cores: int
+
+    def __call__(
+        self, steps: Schedule, job: tuple[int, ...], results: list[Blank], *operands: Array
+    ) -> Sequence[Array]:
+        coefficients, x1, x2 = operands
+        integers = np.concatenate([np.array([*self, *job], np.int32), steps.integers])
+        units = steps.unit_table(ntk=bool(job[-1]))
+        sizes = *coefficients.shape, x1.shape[0], *x2.shape
+        scratch_bytes = library.require().functions.ntkbatch_scratch_bytes(
+            integers.ctypes.data, units.ctypes.data, x1.dtype.itemsize == 8, *sizes
+        )
+        # The scratch is a result, so that XLA allocates it and counts it in `memory_analysis`.
+        call = compat.ffi.ffi_call(library.TARGET, [*results, Blank((scratch_bytes,), np.uint8)])
+        return call(integers, *operands, units)

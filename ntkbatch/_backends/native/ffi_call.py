@@ -5,8 +5,9 @@ It takes sets of coefficients (sets, size) and flattened examples (n, features),
 """
 
 import functools
+import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -16,17 +17,29 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import mlir
 
-from ntkbatch._backends.native import library
-from ntkbatch._backends.native.schedule import RECTANGLE, VARIANCES, Schedule
+from ntkbatch._backends.native.schedule import RECTANGLE, TRIANGLE, VARIANCES, Schedule, find
 from ntkbatch._core import compat
 from ntkbatch._core.types import AnyArray, Shape
+from ntkbatch._program import structure
+from ntkbatch._program.ops import Program
+
+Blank = jax.ShapeDtypeStruct
+
+
+class Handler(Protocol):
+    """The way into the C++ on one kind of device. It is hashable."""
+
+    def __call__(
+        self, schedule: Schedule, job: tuple[int, ...], results: list[Blank], *operands: Array
+    ) -> Sequence[Array]:
+        """The NNGP, the NTK and the scratch, from the coefficients, x1 and x2.
+
+        `job` is the part of the header in `src/call.h` that the schedule leaves open.
+        """
 
 
 class Request(NamedTuple):
-    """The start of the header in `src/call.h`."""
-
-    instruction_set: int
-    cores: int
+    handler: Handler
     job: int
     wants_nngp: bool
     wants_ntk: bool
@@ -34,6 +47,34 @@ class Request(NamedTuple):
 
 _kernels_p = Primitive("ntkbatch_native")
 _kernels_p.multiple_results = True
+
+
+def kernels(
+    handler: Handler, program: Program, x1: Array, x2: Array | None, ntk: bool
+) -> tuple[Array, Array | None]:
+    """`Backend.kernels`."""
+    job, inputs = (TRIANGLE, (x1,)) if x2 is None else (RECTANGLE, (x1, x2))
+    results = _run(Request(handler, job, True, ntk), program, *inputs)
+    if not structure.readouts(program):
+        results = [result[0] for result in results]
+    return results[0], results[1] if ntk else None
+
+
+def variances(handler: Handler, program: Program, x: Array) -> Array:
+    """`Backend.variances`."""
+    return _run(Request(handler, VARIANCES, True, False), program, x)[0][0, 0]
+
+
+def _run(request: Request, program: Program, *inputs: Array) -> list[Array]:
+    shape, dtype = inputs[0].shape[1:], inputs[0].dtype
+    if (inputs[-1].shape[1:], inputs[-1].dtype) != (shape, dtype):
+        raise ValueError(
+            f"x1 has {dtype} examples of shape {shape}, and x2 {inputs[-1].dtype} examples of "
+            f"shape {inputs[-1].shape[1:]}. Give both one shape and one dtype."
+        )
+    schedule = find(program, shape)
+    flat = (x.reshape(x.shape[0], math.prod(shape)) for x in inputs)
+    return call(schedule, request, schedule.coefficients(program, dtype), *flat)
 
 
 def call(
@@ -69,18 +110,8 @@ def _through_ffi(*operands: Array, schedule: Schedule, request: Request) -> list
     wanted = (request.wants_nngp, request.wants_ntk)
     if 0 in shape:
         return [jnp.zeros(shape, dtype)] * sum(wanted)
-    integers = np.concatenate([np.array(request, np.int32), schedule.integers])
-    units = schedule.unit_table(request.wants_ntk)
-    sizes = *coefficients.shape, x1.shape[0], *x2.shape
-    scratch_bytes = library.require().functions.ntkbatch_scratch_bytes(
-        integers.ctypes.data, units.ctypes.data, dtype.itemsize == 8, *sizes
-    )
-    # The scratch is a result, so that XLA allocates it and counts it in `memory_analysis`.
-    results = [jax.ShapeDtypeStruct(shape if wants else (0,), dtype) for wants in wanted]
-    results.append(jax.ShapeDtypeStruct((scratch_bytes,), np.uint8))
-    *matrices, _ = compat.ffi.ffi_call(library.TARGET, results)(
-        integers, coefficients, x1, x2, units
-    )
+    results = [Blank(shape if wants else (0,), dtype) for wants in wanted]
+    *matrices, _ = request.handler(schedule, request[1:], results, coefficients, x1, x2)
     return [matrix for matrix, wants in zip(matrices, wanted, strict=True) if wants]
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from ntkbatch._core import compat
 
 TARGET = "ntkbatch_kernels"
-_INTERFACE = 4
+_INTERFACE = 5
 _REINSTALL = "install ntkbatch again (`pip install --force-reinstall --no-deps --no-cache-dir ...`)"
 
 
@@ -31,7 +31,7 @@ LINEAR, RECTIFIER = Activation(0, 0, 0), Activation(1, 2, 1)
 
 
 class Library(NamedTuple):
-    """The loaded library, whose handler XLA has accepted."""
+    """The loaded library."""
 
     path: str
     functions: ctypes.CDLL
@@ -47,9 +47,7 @@ def _find(name: str) -> pathlib.Path | None:
     return next((path for folder in folders if (path := pathlib.Path(folder, name)).exists()), None)
 
 
-@functools.cache
-def load() -> Library | str:
-    """The library, or a sentence on why there is none."""
+def _open() -> Library | str:
     path = os.environ.get("NTKBATCH_NATIVE_LIBRARY") or _find("libntkbatch.so")
     if path is None:
         log = _find("build_failure.txt")
@@ -68,17 +66,6 @@ def load() -> Library | str:
     if interface != _INTERFACE:
         return f"The native library {path} is from another version. To rebuild it, {_REINSTALL}."
 
-    try:
-        # Registered before the backend starts, a handler that XLA refuses would stop it starting.
-        jax.local_devices(backend="cpu")
-        handler = compat.ffi.pycapsule(functions.ntkbatch_handler)
-        compat.ffi.register_ffi_target(TARGET, handler, platform="cpu")
-    except (RuntimeError, ValueError) as error:
-        return (
-            f"JAX {jax.__version__} does not accept the native library ({error}). Enable JAX's "
-            "CPU platform if it is off, or else upgrade ntkbatch."
-        )
-
     functions.ntkbatch_instruction_set.restype = ctypes.c_char_p
     functions.ntkbatch_scratch_bytes.restype = ctypes.c_int64
     sizes = [ctypes.c_int64] * 5
@@ -87,6 +74,28 @@ def load() -> Library | str:
     while name := functions.ntkbatch_instruction_set(len(names)):
         names.append(name.decode())
     return Library(os.fspath(path), functions, tuple(names), _activations(functions))
+
+
+opened = functools.cache(_open)
+"""The library, or a sentence on why there is none."""
+
+
+@functools.cache
+def load() -> Library | str:
+    """The same, once XLA has accepted its handler for CPUs."""
+    if isinstance(library := _open(), str):
+        return library
+    try:
+        # Registered before the backend starts, a handler that XLA refuses would stop it starting.
+        jax.local_devices(backend="cpu")
+        handler = compat.ffi.pycapsule(library.functions.ntkbatch_handler)
+        compat.ffi.register_ffi_target(TARGET, handler, platform="cpu")
+    except (RuntimeError, ValueError) as error:
+        return (
+            f"JAX {jax.__version__} does not accept the native library ({error}). Enable JAX's "
+            "CPU platform if it is off, or else upgrade ntkbatch."
+        )
+    return library
 
 
 def _activations(functions: ctypes.CDLL) -> dict[str, Activation]:
@@ -118,7 +127,7 @@ def state() -> str:
 
 
 def require() -> Library:
-    library = load()
+    library = opened()
     if isinstance(library, str):
         raise RuntimeError(library)
     return library

@@ -31,6 +31,9 @@ class XlaBackend:
     name = "xla"
     portable = True
 
+    def is_automatic(self, platform: str) -> bool:
+        return True
+
     def obstacle(self, program: Program, workload: Workload) -> str | None:
         return None
 

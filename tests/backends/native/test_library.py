@@ -102,16 +102,20 @@ def test_the_declared_interface_matches_jaxlibs_header():
         ("CreateError", "Error_Create_Args"): "message errc",
         ("DestroyError", "Error_Destroy_Args"): "error",
         ("Schedule", "ThreadPool_Schedule_Args"): "ctx task data",
+        ("GetStream", "Stream_Get_Args"): "ctx stream",
+        ("Array", "Array"): "dtype size data",
         ("CallFrame", "CallFrame"): "extension_start api ctx stage args.size rets.size "
+        "attrs.size attrs.types attrs.items=attrs.attrs "
         "args.items=args.args rets.items=rets.rets",
         ("Api", "Api"): "create_error=XLA_FFI_Error_Create destroy_error=XLA_FFI_Error_Destroy "
-        "schedule=XLA_FFI_ThreadPool_Schedule",
+        "get_stream=XLA_FFI_Stream_Get schedule=XLA_FFI_ThreadPool_Schedule",
     }
     constants = {
         "kMajorVersion": "API_MAJOR",
         "kMetadataExtension": "Extension_Metadata",
         "kExecuteStage": "ExecutionStage_EXECUTE",
         "kInvalidArgument": "Error_Code_INVALID_ARGUMENT",
+        "kArray": "AttrType_ARRAY",
         "kInt32": "DataType_S32",
         "kFloat32": "DataType_F32",
         "kFloat64": "DataType_F64",

@@ -9,8 +9,6 @@
 //   moments         The formula.
 #pragma once
 
-#include <tuple>
-
 #include "angles.h"
 
 namespace ntkbatch {
@@ -52,7 +50,7 @@ struct Damped {
     r = r1 * r2, z = pair.cov * r, u = fma(r1, r1, r2 * r2);
     // 2 (1 - |z|) as a sum of squares, so that large variances cancel nothing.
     P half = fma(pair.gap, r, apart * apart), x = u + (half + half);
-    angle = arcsine<T>(z, x), cosine = sqrt(x * fma(x, T(-0.25), T(1)));
+    angle = arcsine<T>(z, x), cosine = quick_sqrt(x * fma(x, T(-0.25), T(1)));
   }
 };
 
@@ -62,7 +60,7 @@ struct Erf {
   static constexpr int kParameters = 3, kColumns = 1;
   static constexpr bool kKeepsPositive = true;
 
-  static Constants prepare(const double* parameters) {
+  static NTKBATCH_SHARED Constants prepare(const double* parameters) {
     double a = parameters[0], b = parameters[1], c = parameters[2], scale = 2 * a * a / kPi;
     return {2 * b * b, scale, {scale, c * c}};
   }
@@ -74,7 +72,7 @@ struct Erf {
   static NTKBATCH_INLINE Moments<P> moments(const T* constants, const Pair<P, kColumns>& pair) {
     T scale = constants[0], shift = constants[1];
     Damped<T, P> d(pair);
-    return {fma(d.angle, scale, shift), d.r * scale / d.cosine};
+    return {fma(d.angle, scale, shift), quick_ratio(d.r * scale, d.cosine)};
   }
 };
 
@@ -84,7 +82,9 @@ struct Gelu {
   static constexpr int kParameters = 0, kColumns = 1;
   static constexpr bool kKeepsPositive = true;
 
-  static Constants prepare(const double*) { return {1, 1.275, {}}; }  // It is steepest at sqrt(2).
+  static NTKBATCH_SHARED Constants prepare(const double*) {
+    return {1, 1.275, {}};
+  }  // It is steepest at sqrt(2).
   template <class T, class P>
   static NTKBATCH_INLINE void columns(const T*, const P& q, P* columns) {
     columns[0] = T(1) / sqrt(q + T(1));
@@ -93,14 +93,15 @@ struct Gelu {
   static NTKBATCH_INLINE Moments<P> moments(const T*, const Pair<P, kColumns>& pair) {
     constexpr T kPerTurn = 1 / (2 * kPi);
     Damped<T, P> d(pair);
-    P both_positive = fma(d.angle, kPerTurn, T(0.25)), secant = T(1) / d.cosine, w = d.r * secant;
+    P both_positive = fma(d.angle, kPerTurn, T(0.25)), secant = quick_ratio(T(1), d.cosine),
+      w = d.r * secant;
     P p = pair.root1 * pair.root2 * T(2), bend = fma(d.z * d.z, w, p * d.r * p * d.cosine);
     return {fma(pair.cov, both_positive, bend * kPerTurn),
             fma(d.z * secant * kPerTurn, fma(w, w, d.u), both_positive)};
   }
 };
 
-using Activations = std::tuple<Erf, Gelu>;
+using Activations = List<Erf, Gelu>;
 
 }  // namespace
 }  // namespace ntkbatch

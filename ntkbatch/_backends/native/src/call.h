@@ -1,12 +1,9 @@
 // What crosses from Python to the kernels: plain data, the same for every instruction set.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
+#include "portable.h"
 
 namespace ntkbatch {
-
-using Index = std::int64_t;
 
 // A schedule is one array of int32: a Header, its Stages, then its Steps. schedule.py writes it.
 enum Job : std::int32_t { kRectangle, kTriangle, kVariances };
@@ -56,6 +53,36 @@ struct Header {
   std::int32_t work;   // cells that one pair takes through steps, capped
 };
 
+namespace {
+
+NTKBATCH_SHARED const Stage* stages_of(const Header* header) {
+  return reinterpret_cast<const Stage*>(header + 1);
+}
+
+NTKBATCH_SHARED const Step* steps_of(const Header* header) {
+  return reinterpret_cast<const Step*>(stages_of(header) + header->stages);
+}
+
+// Whether a schedule of this many integers has the stages and the steps that it counts.
+constexpr bool is_whole(const Header* header, Index integers) {
+  const std::uint64_t bytes = integers * sizeof(std::int32_t);
+  return bytes >= sizeof(Header) &&
+         bytes == sizeof(Header) + header->stages * sizeof(Stage) + header->steps * sizeof(Step);
+}
+
+NTKBATCH_SHARED bool has_relu(const Header& header, int first_step) {
+  for (int s = first_step; s < header.steps; ++s) {
+    if (steps_of(&header)[s].activation == kRelu) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+// A table starts with the example's largest magnitude, which is NaN if any value is not finite.
+// The example itself follows.
+constexpr Index kPeakPlace = 0, kInputPlace = 1;
+
 // Threads that share numbered tasks. `run` returns when all of its tasks are done.
 struct Team {
   void (*run)(Team* team, Index tasks, void (*task)(void* data, Index task, int worker),
@@ -83,6 +110,8 @@ struct Kernels {
 };
 
 // Each holds float32, then float64.
+#if !defined(NTKBATCH_CUDA)
 extern const Kernels kernels_baseline[2], kernels_neon[2], kernels_avx2[2], kernels_avx512[2];
+#endif
 
 }  // namespace ntkbatch

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "dense_steps.h"
+#include "workspace.h"
 
 namespace ntkbatch {
 namespace {

@@ -12,13 +12,13 @@ namespace ntkbatch {
 namespace {
 
 template <class... Each>
-constexpr int most_columns(const std::tuple<Each...>*) {
+constexpr int most_columns(List<Each...>) {
   int columns = 0;
   return ((columns = most(columns, Each::kColumns)), ...);
 }
 
 enum DenseColumn {
-  kRootAfter = kOwnColumns + most_columns(static_cast<Activations*>(nullptr)),
+  kRootAfter = kOwnColumns + most_columns(Activations()),
   kShare,
   kOtherShare,
   kDenseColumns,

@@ -9,8 +9,6 @@
 #include <sys/mman.h>
 #endif
 
-#define NTKBATCH_EXPORT extern "C" __attribute__((visibility("default")))
-
 namespace ntkbatch {
 namespace {
 
@@ -39,15 +37,9 @@ struct ActivationEntry {
 };
 
 template <class... Listed>
-ActivationEntry activation_entry(unsigned index, const std::tuple<Listed...>*) {
+ActivationEntry activation_entry(unsigned index, List<Listed...>) {
   const ActivationEntry entries[] = {{Listed::kName, Listed::kParameters, Listed::kColumns}...};
   return index < sizeof...(Listed) ? entries[index] : ActivationEntry{};
-}
-
-Index count(const xla::Buffer& buffer) {
-  Index elements = 1;
-  for (Index axis = 0; axis < buffer.rank; ++axis) elements *= buffer.dims[axis];
-  return elements;
 }
 
 // A large buffer is fresh memory, and faulting it in by small pages can outlast the arithmetic.
@@ -75,9 +67,7 @@ const char* execute(const xla::CallFrame& frame) {
   const xla::Buffer& scratch = *frame.rets.items[2];
 
   const auto* header = static_cast<const Header*>(schedule.data);
-  std::size_t bytes = count(schedule) * sizeof(std::int32_t);
-  if (schedule.dtype != xla::kInt32 || bytes < sizeof(Header) ||
-      bytes != sizeof(Header) + header->stages * sizeof(Stage) + header->steps * sizeof(Step)) {
+  if (schedule.dtype != xla::kInt32 || !is_whole(header, count(schedule))) {
     return "ntkbatch: the native library is from another version. Install ntkbatch again.";
   }
   bool is_double = x1.dtype == xla::kFloat64;
@@ -122,7 +112,7 @@ const char* execute(const xla::CallFrame& frame) {
 }  // namespace
 
 // Raised whenever call.h changes; library.py refuses a library with another number.
-NTKBATCH_EXPORT int ntkbatch_interface() { return 4; }
+NTKBATCH_EXPORT int ntkbatch_interface() { return 5; }
 
 NTKBATCH_EXPORT const char* ntkbatch_instruction_set(int index) {
   return instruction_set(index).name;
@@ -130,7 +120,7 @@ NTKBATCH_EXPORT const char* ntkbatch_instruction_set(int index) {
 
 // The name and the counts of one of `Activations`; null past the last.
 NTKBATCH_EXPORT const char* ntkbatch_activation(int index, int* parameters, int* columns) {
-  ActivationEntry entry = activation_entry(index, static_cast<Activations*>(nullptr));
+  ActivationEntry entry = activation_entry(index, Activations());
   *parameters = entry.parameters, *columns = entry.columns;
   return entry.name;
 }
@@ -149,17 +139,7 @@ NTKBATCH_EXPORT Index ntkbatch_scratch_bytes(const Header* header, const UnitTab
 }
 
 NTKBATCH_EXPORT xla::Error* ntkbatch_handler(xla::CallFrame* frame) {
-  xla::Extension* extension = frame->extension_start;
-  if (extension && extension->type == xla::kMetadataExtension) {
-    xla::Metadata* metadata = reinterpret_cast<xla::MetadataExtension*>(extension)->metadata;
-    metadata->api_version = {sizeof(xla::Version), nullptr, xla::kMajorVersion, xla::kMinorVersion};
-    metadata->traits = 0;
-    return nullptr;
-  }
-  const char* fault = frame->stage == xla::kExecuteStage ? execute(*frame) : nullptr;
-  if (!fault) return nullptr;
-  xla::CreateError error{sizeof error, nullptr, fault, xla::kInvalidArgument};
-  return frame->api->create_error(&error);
+  return xla::answer(frame, execute);
 }
 
 }  // namespace ntkbatch

@@ -1,141 +1,17 @@
 // The steps of a convolutional network, on the image of one offset, with a pair in each lane.
-//
-// T depends on the angle to first order, and K cannot tell an angle under 3e-4 from 0 in float32.
-// So beside K and T a cell carries G = (q1 + q2) / 2 - K, which convolutions and sums act on
-// linearly, and which gives p - K = G - (sqrt(q1) - sqrt(q2))^2 / 2 without that loss. Where G is
-// large, or unknown and so infinite, p - K comes from K. The NNGP alone needs K alone.
 #pragma once
 
+#include "cells.h"
 #include "offsets.h"
-#include "rules.h"
+#include "workspace.h"
 
 namespace ntkbatch {
 namespace {
-
-template <class T, bool Ntk, int N = 1>
-struct Cell {
-  using P = Pack<T, N>;
-  using One = Cell<T, Ntk>;
-  static constexpr int kParts = Ntk ? 3 : 1, kK = 0, kG = Ntk ? 1 : 0, kT = Ntk ? 2 : 0;
-  P part[kParts];
-
-  static NTKBATCH_INLINE Cell load(const One* from, Index stride) {
-    Cell cell;
-    NTKBATCH_UNROLL for (int i = 0; i < kParts; ++i) {
-      cell.part[i] = P::load(from->part + i, stride * kParts);
-    }
-    return cell;
-  }
-  NTKBATCH_INLINE void store(One* to, Index stride) const {
-    NTKBATCH_UNROLL for (int i = 0; i < kParts; ++i) part[i].store(to->part + i, stride * kParts);
-  }
-  friend NTKBATCH_INLINE Cell operator+(Cell a, const Cell& b) {
-    NTKBATCH_UNROLL for (int i = 0; i < kParts; ++i) a.part[i] += b.part[i];
-    return a;
-  }
-
-  // Zero padding. Unless the offset is 0, one position of the two is still inside: G is unknown.
-  static NTKBATCH_INLINE Cell padding(Index offset) {
-    Cell cell;
-    for (P& value : cell.part) value = T(0);
-    if (Ntk) cell.part[kG] = offset ? T(__builtin_inf()) : T(0);
-    return cell;
-  }
-};
-
-// Per-example values of the two sides. With OneRow all lanes share their first example.
-template <class T, bool OneRow>
-struct Tables {
-  static constexpr Index kStride1 = OneRow ? 1 : kLanes<T>;
-  const T* first;
-  const Pack<T>* second;
-
-  NTKBATCH_INLINE Tables at(Index place1, Index place2) const {
-    return {first + place1 * kStride1, second + place2};
-  }
-  template <int N = 1>
-  NTKBATCH_INLINE Pack<T, N> load1(Index place, Index stride = 0) const {
-    if (OneRow) return Pack<T, N>::broadcast(first + place, stride);
-    return Pack<T, N>::load(reinterpret_cast<const Pack<T>*>(first) + place, stride);
-  }
-  template <int N = 1>
-  NTKBATCH_INLINE Pack<T, N> load2(Index place, Index stride = 0) const {
-    return Pack<T, N>::load(second + place, stride);
-  }
-};
 
 template <class T, bool Ntk, bool OneRow>
 struct ImageSteps {
   using One = Cell<T, Ntk>;
   using Table = Tables<T, OneRow>;
-
-  // Cells part of the way through a step: a Relu has found its angle, and not yet used it.
-  template <int N>
-  struct Midway {
-    Pack<T, N> k, g, t, gap, x;
-  };
-
-  // The affine part and the start of the activation, for cells whose tables lie `stride` apart.
-  template <Rule R, int N>
-  static NTKBATCH_INLINE Midway<N> begin(const Factors<T>& f, const Cell<T, Ntk, N>& cell,
-                                         const Table& table, Index stride, Index pixels) {
-    using P = Pack<T, N>;
-    auto first = [&](int column) { return table.template load1<N>(column * pixels, stride); };
-    auto second = [&](int column) { return table.template load2<N>(column * pixels, stride); };
-    P k = fma(cell.part[One::kK], f.w_var, f.b_var), g = T(0), t = T(0);
-    if (Ntk) {
-      g = cell.part[One::kG] * (sizeof(T) < sizeof(double) ? f.w_var : f.short_w_var);
-      P own = R == kTiedRule ? k : fma(cell.part[One::kK], f.ntk_gain, f.ntk_bias);
-      t = fma(cell.part[One::kT], f.w_var, own);
-    }
-    if (R == kLinearRule) return {k, g, t, T(0), T(0)};
-
-    P root1 = first(kRoot), root2 = second(kRoot), mismatch = (root1 - root2) * (root1 - root2);
-    P half_p = root1 * root2;
-    if (R == kGuardedRule) {  // The rest takes a variance of 0 for an angle of 0.
-      k = if_less(T(0), half_p, k, T(0)), t = if_less(T(0), half_p, t, t * (1 - f.m_pi / 2));
-    }
-    P gap = fma(half_p, shortened<T>(2, 16), is_acute(R) ? -k : -abs(k));  // p - |K|
-    if (Ntk && is_rectifier(R) && !is_acute(R)) {  // Parallel patches are common in the input.
-      gap = if_less(gap, half_p * (6 * Number<T>::kEpsilon), T(0), gap);
-    }
-    if (Ntk) gap = difference_if_less(g, half_p, mismatch, gap);
-    if (R >= kListedRule) gap = max(T(0), gap);
-    if (Ntk) g = mismatch + (is_acute(R) ? gap : fma(min(k, T(0)), T(-2), gap));
-    if constexpr (R >= kListedRule) {
-      Moments<P> moments = listed_moments<R>(f, k, gap, first, second);
-      if (Ntk) g = if_less(T(0), g, T(__builtin_inf()), g);  // Known only for identical patches.
-      return {moments.value, g, t * moments.slope, T(0), T(0)};
-    }
-    return {k, g, t, gap, gap / half_p};
-  }
-
-  template <Rule R, int N>
-  static NTKBATCH_INLINE Cell<T, Ntk, N> finish(const Factors<T>& f, const Midway<N>& midway) {
-    using P = Pack<T, N>;
-    P k = midway.k, g = midway.g, t = midway.t;
-    if (is_rectifier(R)) {
-      P x = max(midway.x, T(0));  // Rounding leaves it below 0, and a variance of 0 leaves it NaN.
-      P chord = sqrt(x), rise = midway.gap * chord * polynomial(f.bend, x);
-      P slope = Ntk ? fma(-chord, polynomial(f.angle, x), T(1)) : T(0);
-      if (!is_acute(R)) {  // An obtuse angle is pi less the acute one.
-        P reflected = min(k, T(0)) * f.m_pi;
-        slope = if_less(k, T(0), (T(2) - f.m_pi) - slope, slope);
-        k = k - reflected, g = g + reflected;
-      }
-      k = k + rise, g = g - rise, t = t * slope;
-    }
-    Cell<T, Ntk, N> cell;
-    if (Ntk) cell.part[One::kG] = g, cell.part[One::kT] = t;
-    cell.part[One::kK] = k;
-    return cell;
-  }
-
-  template <Rule R, int N>
-  static NTKBATCH_INLINE Cell<T, Ntk, N> activate(const Factors<T>& f, const Cell<T, Ntk, N>& cell,
-                                                  const Table& table, Index stride, Index pixels) {
-    return finish<R>(f, begin<R>(f, cell, table, stride, pixels));
-  }
 
   // A step with no window, or the rest of one whose window is summed. May run in place.
   template <Rule R>
@@ -179,15 +55,15 @@ struct ImageSteps {
       return begin<R>(f, box, table.at(j, j), table_stride, pixels);
     };
     // Each column is finished while the next one's division is under way.
-    Midway<N> previous = start(0, width > 1 ? column(1) : Cells::padding(offset));
+    Midway<T, N> previous = start(0, width > 1 ? column(1) : Cells::padding(offset));
     auto advance = [&](Index j, const Cells& right) NTKBATCH_ALWAYS {
-      Midway<N> next = start(j, right);
-      finish<R>(f, previous).store(out + j - 1, width);
+      Midway<T, N> next = start(j, right);
+      finish<R, Ntk>(f, previous).store(out + j - 1, width);
       previous = next;
     };
     for (Index j = 1; j + 1 < width; ++j) advance(j, column(j + 1));
     if (width > 1) advance(width - 1, Cells::padding(offset));
-    finish<R>(f, previous).store(out + width - 1, width);
+    finish<R, Ntk>(f, previous).store(out + width - 1, width);
   }
 
   template <Rule R>

@@ -178,8 +178,8 @@ class Images {
   const Carry<T>* run_stages(Tables<T, OneRow> table, V* record_in, Team* team, int worker) const {
     Pass pass = record_in && header_.job != kVariances ? kSelves : kPairs;
     const PairScratch& scratch = scratches_[worker];
-    Stages<T, Ntk, OneRow> stages{header_,   factors_,        table,            pass,
-                                  record_in, scratch.carries, scratch.doubtful, threads_};
+    Stages<T, Ntk, OneRow> stages{header_,         factors_,         table,   pass, record_in,
+                                  scratch.carries, scratch.doubtful, threads_};
     stages.run(team, worker);
     return scratch.carries;
   }

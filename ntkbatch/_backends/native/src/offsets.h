@@ -4,7 +4,7 @@
 // of length n that image has n - |d| cells, and cell i pairs positions i and i + |d|.
 #pragma once
 
-#include "workspace.h"
+#include "call.h"
 
 namespace ntkbatch {
 namespace {
@@ -13,8 +13,8 @@ namespace {
 struct Span {
   Index offset, start, length;
 
-  Index position1() const { return most(0, -offset); }
-  Index position2() const { return most(0, offset); }
+  constexpr Index position1() const { return most(0, -offset); }
+  constexpr Index position2() const { return most(0, offset); }
 };
 
 // Circular padding joins the offsets d and d - n into one image of n cells, in two spans.
@@ -44,27 +44,26 @@ struct OffsetRange {
 };
 
 // Where a stage's input keeps each offset along one axis: end to end, from the most negative.
-struct OffsetLayout {
-  Index n, spacing, reach;
+template <class Integer>
+struct Layout {
+  Integer n, spacing, reach;
 
-  OffsetLayout(Index n, Index spacing, Index reach) : n(n), spacing(spacing), reach(reach) {}
-  OffsetLayout(const Stage& stage, Pass pass, int axis)
-      : OffsetLayout(stage.in[axis], stage.spacing[axis], stage.reach[pass][axis]) {}
+  constexpr Layout(const Stage& stage, Pass pass, int axis)
+      : n(stage.in[axis]), spacing(stage.spacing[axis]), reach(stage.reach[pass][axis]) {}
 
   // The cells before the offset `index * spacing`.
-  Index start(Index index) const {
-    Index negative = reach * (reach + 1) / 2;
-    Index shortfall =
-        index <= 0 ? negative - index * (index - 1) / 2 : negative + index * (index - 1) / 2;
-    return (index + reach) * n - spacing * shortfall;
+  constexpr Integer start(Integer index) const {
+    Integer negative = reach * (reach + 1) >> 1, since_zero = index * (index - 1) >> 1;
+    return (index + reach) * n - spacing * (negative + (index <= 0 ? -since_zero : since_zero));
   }
-  Index length() const { return start(reach + 1); }
+  constexpr Integer length() const { return start(reach + 1); }
 };
+using OffsetLayout = Layout<Index>;
 
 constexpr Index floor_div(Index a, Index b) { return (a >= 0 ? a : a - b + 1) / b; }
 
 // How many of a window's taps at output `i` are inside the input.
-inline Index taps_inside(const Slide& slide, Index i) {
+constexpr Index taps_inside(const Slide& slide, Index i) {
   Index first = i * slide.stride - slide.before;
   return least(first + slide.size, slide.in) - most(first, 0);
 }

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "activations.h"
-#include "workspace.h"
 
 namespace ntkbatch {
 namespace {
@@ -26,18 +25,28 @@ constexpr Rule plainest(Rule rule, bool ntk) {
 }
 
 template <Rule R>
-using Listed = std::tuple_element_t<R - kListedRule, Activations>;
+using Listed = typename Item<R - kListedRule, Activations>::Type;
 
 template <Rule R>
 struct RuleConstant {
   static constexpr Rule kRule = R;
 };
 
+// A bit for each of `Activations` that is compiled. On a GPU those are a network's own.
+#if !defined(NTKBATCH_LISTED)
+#define NTKBATCH_LISTED ~0u
+#endif
+constexpr bool is_compiled(Rule rule) {
+  return rule < kListedRule || NTKBATCH_LISTED >> (rule - kListedRule) & 1;
+}
+
 // Calls visit(RuleConstant<rule>()), for a rule from `R` on.
 template <Rule R = kLinearRule, class Visit>
 NTKBATCH_INLINE void with_rule(Rule rule, const Visit& visit) {
-  if constexpr (R < kListedRule + std::tuple_size_v<Activations>) {
-    if (rule == R) return visit(RuleConstant<R>());
+  if constexpr (R < kListedRule + Activations::kSize) {
+    if constexpr (is_compiled(R)) {
+      if (rule == R) return visit(RuleConstant<R>());
+    }
     with_rule<Rule(R + 1)>(rule, visit);
   }
 }
@@ -58,8 +67,8 @@ template <class T>
 struct Factors {
   T w_var, b_var, ntk_gain, ntk_bias;
   T short_w_var;
-  T angle[sizeof Series<T>::kAngle / sizeof(T)];  // times m
-  T bend[sizeof Series<T>::kBend / sizeof(T)];    // times 2 m
+  T angle[sizeof(Series<T>::angle) / sizeof(T)];  // times m
+  T bend[sizeof(Series<T>::bend) / sizeof(T)];    // times 2 m
   T m_pi;
   T steepest, constants[kMostParameters];  // of a listed activation
   Rule rule;
@@ -69,11 +78,11 @@ struct Factors {
 struct BufferFlags {
   std::uint64_t bits;
 
-  bool of(int buffer) const { return bits >> buffer & 1; }
-  bool of_inputs(const Step& step) const {
+  NTKBATCH_SHARED bool of(int buffer) const { return bits >> buffer & 1; }
+  NTKBATCH_SHARED bool of_inputs(const Step& step) const {
     return of(step.source) && (step.addend < 0 || of(step.addend));
   }
-  void set(int buffer, bool value) {
+  NTKBATCH_SHARED void set(int buffer, bool value) {
     bits = (bits & ~(std::uint64_t{1} << buffer)) | std::uint64_t{value} << buffer;
   }
 };
@@ -87,8 +96,8 @@ struct Known {
 };
 
 template <class T, class Stored>
-void prepare_step(const Header* header, const Step& step, const Stored* set, Known<T>& known,
-                  Factors<T>& f) {
+NTKBATCH_SHARED void prepare_step(const Header* header, const Step& step, const Stored* set,
+                                  Known<T>& known, Factors<T>& f) {
   auto& [acute, vanishing, fault] = known;
   double w_var = set[step.w_var], b_var = set[step.b_var], ntk_gain = set[step.ntk_gain];
   double ntk_bias = set[step.ntk_bias], gain = set[step.gain], parameters[kMostParameters];
@@ -102,13 +111,14 @@ void prepare_step(const Header* header, const Step& step, const Stored* set, Kno
       b_var > 0 || (ntk_bias == 0 && (w_var > 0 ? vanishing.of_inputs(step) : ntk_gain == 0));
   f.rule = kLinearRule;
   if (step.activation == kRelu) {
+    constexpr Series<T> series;
     double a = parameters[0], b = parameters[1], mean = (a * a + b * b) / 2;
     double m_pi = mean > 0 ? (a - b) * (a - b) / (2 * mean) : 0, m = m_pi / kPi;
     for (unsigned i = 0; i < sizeof f.angle / sizeof(T); ++i) {
-      f.angle[i] = m * Series<T>::kAngle[i];
+      f.angle[i] = m * series.angle[i];
     }
     for (unsigned i = 0; i < sizeof f.bend / sizeof(T); ++i) {
-      f.bend[i] = 2 * m * Series<T>::kBend[i];
+      f.bend[i] = 2 * m * series.bend[i];
     }
     f.m_pi = m_pi, gain *= mean;
     f.rule = header->wants_ntk && !vanishes ? kGuardedRule : stays_acute ? kAcuteRule : kReluRule;
@@ -116,7 +126,7 @@ void prepare_step(const Header* header, const Step& step, const Stored* set, Kno
   } else if (step.activation >= kListed) {
     f.rule = Rule(kListedRule + (step.activation - kListed));
     with_rule<kListedRule>(f.rule, [&](auto rule) {
-      using Activation = Listed<rule.kRule>;
+      using Activation = Listed<decltype(rule)::kRule>;
       static_assert(Activation::kParameters <= kMostParameters);
       Constants constants = Activation::prepare(parameters);
       gain *= constants.gain, f.steepest = constants.steepest;
@@ -135,7 +145,8 @@ void prepare_step(const Header* header, const Step& step, const Stored* set, Kno
 // Fills `factors` from one set of coefficients, and for each output a fault: 0, or NaN if a
 // coefficient that leads to it is not finite.
 template <class T, class Stored>
-void prepare(const Header* header, const Stored* set, Factors<T>* factors, T* faults) {
+NTKBATCH_SHARED void prepare(const Header* header, const Stored* set, Factors<T>* factors,
+                             T* faults) {
   Known<T> known, kept;
   for (int i = 0; i < header->stages; ++i) {
     const Stage& stage = stages_of(header)[i];
@@ -176,12 +187,12 @@ NTKBATCH_INLINE Pack<T> record(const Factors<T>& f, Pack<T> q, Pack<T>* table, I
   table[kRoot * stride] = sqrt(max(T(0), q) * T(0.5));
   if (f.rule < kListedRule) return q;
   with_rule<kListedRule>(f.rule, [&](auto rule) NTKBATCH_ALWAYS {
-    using Activation = Listed<rule.kRule>;
+    using Activation = Listed<decltype(rule)::kRule>;
     V columns[most(Activation::kColumns, 1)];
     Activation::columns(f.constants, q, columns);
     for (int i = 0; i < Activation::kColumns; ++i) table[(kOwnColumns + i) * stride] = columns[i];
     auto own = [&](int column) NTKBATCH_ALWAYS { return table[column * stride]; };
-    q = listed_moments<rule.kRule>(f, q, V(0), own, own).value;
+    q = listed_moments<decltype(rule)::kRule>(f, q, V(0), own, own).value;
   });
   return q;
 }

@@ -1,7 +1,6 @@
 // The vector type that the kernels are written over, and the only code that knows instruction sets.
 #pragma once
 
-#include <cfloat>
 #include <utility>
 
 #include "call.h"
@@ -15,15 +14,6 @@
 #elif defined(NTKBATCH_NEON)
 #include <arm_neon.h>
 #endif
-
-#if defined(NTKBATCH_SANITIZE)  // Instrumented, the inlined code takes many minutes to compile.
-#define NTKBATCH_ALWAYS
-#define NTKBATCH_UNROLL
-#else
-#define NTKBATCH_ALWAYS __attribute__((always_inline))
-#define NTKBATCH_UNROLL _Pragma("GCC unroll 24")
-#endif
-#define NTKBATCH_INLINE inline NTKBATCH_ALWAYS
 
 namespace ntkbatch {
 namespace {
@@ -47,24 +37,22 @@ template <class T>
 constexpr int kLanes = kVectorBytes / sizeof(T);
 
 template <class T>
-struct Number;
+struct Register;
 
 template <>
-struct Number<float> {
+struct Register<float> {
   typedef float Vector __attribute__((vector_size(kVectorBytes)));
   typedef std::int32_t Bits __attribute__((vector_size(kVectorBytes)));
-  static constexpr float kTiny = FLT_MIN, kEpsilon = FLT_EPSILON;
 };
 
 template <>
-struct Number<double> {
+struct Register<double> {
   typedef double Vector __attribute__((vector_size(kVectorBytes)));
   typedef std::int64_t Bits __attribute__((vector_size(kVectorBytes)));
-  static constexpr double kTiny = DBL_MIN, kEpsilon = DBL_EPSILON;
 };
 
-using Floats = Number<float>::Vector;
-using Doubles = Number<double>::Vector;
+using Floats = Register<float>::Vector;
+using Doubles = Register<double>::Vector;
 
 #if defined(NTKBATCH_X86_OP)
 NTKBATCH_INLINE Floats root(Floats x) { return NTKBATCH_X86_OP(sqrt_ps)(x); }
@@ -127,8 +115,8 @@ NTKBATCH_INLINE V masked_difference(V a, V b, V c, V otherwise) {
 // N vectors in step. Their instructions alternate, which hides the latency of long formulas.
 template <class T, int N = 1>
 struct Pack {
-  using Vector = typename Number<T>::Vector;
-  using Bits = typename Number<T>::Bits;
+  using Vector = typename Register<T>::Vector;
+  using Bits = typename Register<T>::Bits;
   using Ref = const Pack&;
   Vector v[N];
 
@@ -167,6 +155,9 @@ struct Pack {
     NTKBATCH_EACH(fused(a.v[i], b.v[i], c.v[i]));
   }
   friend NTKBATCH_INLINE Pack sqrt(Ref a) { NTKBATCH_EACH(root(a.v[i])); }
+  // Where an error of two roundings does no harm. On a GPU these are several times faster.
+  friend NTKBATCH_INLINE Pack quick_sqrt(Ref a) { return sqrt(a); }
+  friend NTKBATCH_INLINE Pack quick_ratio(Ref a, Ref b) { return a / b; }
   friend NTKBATCH_INLINE Pack abs(Ref a) {
     NTKBATCH_EACH((Vector)((Bits)a.v[i] & ~(Bits)(-Vector{})));
   }
@@ -199,7 +190,7 @@ NTKBATCH_INLINE void transpose_square(Pack<T> (&square)[kLanes<T>]) {
   constexpr int kHalf = kLanes<T> / 2;
   constexpr std::make_integer_sequence<int, kLanes<T>> kAll;
   NTKBATCH_UNROLL for (int round = 0; round < __builtin_ctz(kLanes<T>); ++round) {
-    typename Number<T>::Vector mixed[kLanes<T>];
+    typename Register<T>::Vector mixed[kLanes<T>];
     NTKBATCH_UNROLL for (int i = 0; i < kHalf; ++i) {
       mixed[2 * i] = interleave<0>(square[i].v[0], square[i + kHalf].v[0], kAll);
       mixed[2 * i + 1] = interleave<kHalf>(square[i].v[0], square[i + kHalf].v[0], kAll);

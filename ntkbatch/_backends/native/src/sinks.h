@@ -12,20 +12,6 @@ inline Index place(const OffsetLayout& down, const OffsetLayout& across, Index i
   return down.start(i) * across.length() + height * across.start(j);
 }
 
-// Sums over cells. Means over all positions are nearly parallel for any two examples, so the angle
-// between them lies in K's last digits: `k_low` keeps what K's additions round away.
-template <class T>
-struct Total {
-  using V = Pack<T>;
-  V k = T(0), k_low = T(0), g = T(0), t = T(0);
-
-  void operator+=(const Total& other) {  // Knuth's two-sum
-    V sum = k + other.k, part = sum - k;
-    k_low += ((k - (sum - part)) + (other.k - part)) + other.k_low;
-    k = sum, g += other.g, t += other.t;
-  }
-};
-
 template <class T, bool Ntk>
 struct Sinks {
   using V = Pack<T>;

@@ -6,20 +6,6 @@
 namespace ntkbatch {
 namespace {
 
-// A table starts with the example's largest magnitude, which is NaN if any value is not finite.
-// The example itself follows, as (pixels, channels).
-constexpr Index kPeakPlace = 0, kInputPlace = 1;
-
-// G / K at an angle of 0.02. Below it, an error of two float32 ulps in K moves the angle by 1e-5.
-constexpr double kLeastGap = 2e-4;
-
-inline bool has_relu(const Header& header, int first_step) {
-  for (int s = first_step; s < header.steps; ++s) {
-    if (steps_of(&header)[s].activation == kRelu) return true;
-  }
-  return false;
-}
-
 // What one thread needs for one offset.
 template <class T>
 struct ThreadBuffers {
@@ -85,24 +71,21 @@ class Stages {
     return total;
   }
 
-  // Whether in any lane one example is nearly a multiple of the other. G is then mostly the
-  // difference in length, and says little of the angle.
+  // Whether in any lane one example is nearly a multiple of the other.
   bool nearly_scaled() const {
     const Stage& stage = *stages_of(&header);
-    V peak = table.load2(kPeakPlace), ratio = peak / table.load1(kPeakPlace);
-    V slack = min(T(1), abs(ratio - T(1))) * peak * T(0.02), excess = -slack;
+    const NearMultiple<T> multiple(table);
+    V excess = -multiple.slack;
     for (Index i = 0; i < Index{stage.in[0]} * stage.in[1] * header.channels; ++i) {
       if (!any_less(excess, T(0))) return false;
-      V miss = abs(ratio * table.load1(kInputPlace + i) - table.load2(kInputPlace + i));
-      excess = max(miss - slack, excess);
+      excess =
+          max(multiple.excess(table.load1(kInputPlace + i), table.load2(kInputPlace + i)), excess);
     }
     return any_less(excess, T(0));
   }
 
-  // A pool leaves G as a difference of variances and covariances, with their rounding error.
-  void doubt(const Stage& stage, const V& differ, const V& g, const V& least_g) const {
-    if (any_less(if_less(T(0), differ, g - least_g, T(0)), T(0)) &&
-        has_relu(header, stage.first_step)) {
+  void doubt(const Stage& stage, const V& differ, const V& margin) const {
+    if (any_less(if_less(T(0), differ, margin, T(0)), T(0)) && has_relu(header, stage.first_step)) {
       *doubtful = true;
     }
   }
@@ -200,7 +183,12 @@ class Stages {
 
   void load(int s, const Index* offset, const V& differ, One* image, V* record) const {
     const Stage& stage = stages_of(&header)[s];
-    if (s && (&stage)[-1].sink != kPool) return load_mean(stage, differ, *image, record);
+    if (s && (&stage)[-1].sink != kPool) {
+      V margin = T(0);
+      *image =
+          mean_cell<Ntk>(stage, carries[stage.output].totals[kMean], table, differ, record, margin);
+      return doubt(stage, differ, margin);
+    }
     Extent y(stage.in[0], offset[0] * stage.spacing[0], stage.cyclic[0]);
     Extent x(stage.in[1], offset[1] * stage.spacing[1], stage.cyclic[1]);
     for (const Span& v : y) {
@@ -249,32 +237,6 @@ class Stages {
     }
   }
 
-  void load_mean(const Stage& stage, const V& differ, One& cell, V* record) const {
-    const Stage& before = (&stage)[-1];
-    const Total<T>& sum = carries[stage.output].totals[kMean];
-    double pixels = double(before.pool[0].in) * before.pool[1].in;
-    T scale = 1 / (before.sink == kMeanOfAll ? pixels * pixels : pixels);
-    V g = sum.g;
-    if (stage.variances >= 0 && record) {
-      record[stage.variances] = sum.k, record[stage.variances + 1] = sum.k_low;
-    } else if (Ntk && stage.variances >= 0) {
-      auto q = table.at(stage.variances, stage.variances);
-      constexpr T kOne = shortened<T>(1, 8);
-      g = (q.load1(0) * kOne - sum.k) + (q.load2(0) * kOne - sum.k);
-      g = max(T(0), (g + (q.load1(1) - sum.k_low) + (q.load2(1) - sum.k_low)) * T(0.5));
-      // Errors average out over all pairs of positions. Flatten's own sum of G, if known, has none.
-      V least_g = sum.k * T(before.sink == kMeanOfAll ? kLeastGap / 20 : kLeastGap);
-      if (before.sink == kMeanOfDiagonal) {
-        g = if_less(sum.g, T(__builtin_inf()), sum.g, g);
-        least_g = if_less(sum.g, T(__builtin_inf()), T(0), least_g);
-      }
-      doubt(stage, differ, g, least_g);
-    }
-    if (Ntk) cell.part[One::kG] = if_less(T(0), differ, g * scale, T(0));
-    if (Ntk) cell.part[One::kT] = sum.t * scale;
-    cell.part[One::kK] = (sum.k + sum.k_low) * scale;
-  }
-
   void load_pooled(int s, const Span& v, const Span& h, const V& differ, One* cells,
                    Index stride) const {
     const Stage &stage = stages_of(&header)[s], &before = (&stage)[-1];
@@ -296,17 +258,16 @@ class Stages {
       T row_scale = scale * weight(0, v, i);
       for (Index j = 0; j < h.length; ++j, from += kKept) {
         T share = row_scale * weight(1, h, j);
-        V k = from[0] * share, g = T(__builtin_inf());
+        V k = from[0] * share, g = infinity<T>();
         if (Ntk && stage.variances >= 0) {
-          g = fma(row.load1(j) + row.load2(j), shortened<T>(0.5, 8), -k);
-          g = if_less(T(0), apart, max(T(0), g), T(0));
+          g = pooled_gap(k, row.load1(j), row.load2(j), apart);
           total_k += k, total_g += g;
         }
         if (Ntk) cells[j].part[One::kG] = g, cells[j].part[One::kT] = from[kKept - 1] * share;
         cells[j].part[One::kK] = k;
       }
     }
-    if (Ntk && !v.offset && !h.offset) doubt(stage, differ, total_g, total_k * T(kLeastGap));
+    if (Ntk && !v.offset && !h.offset) doubt(stage, differ, total_g - total_k * T(kLeastGap));
   }
 };
 

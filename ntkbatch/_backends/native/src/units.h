@@ -86,7 +86,8 @@ class Units {
     double least = large - kTop / 4, most = small + kTop / 4;
     double shift = least > most ? (least + most) / 2 : std::min(std::max(0.0, least), most);
     if (!std::isfinite(shift)) shift = 0;  // A blank input.
-    return {large, small, ntk, std::rint(std::fmax(shift, std::max(large, ntk) - kTop * 7 / 8) / 2)};
+    return {large, small, ntk,
+            std::rint(std::fmax(shift, std::max(large, ntk) - kTop * 7 / 8) / 2)};
   }
 
   Size of_inputs(const Call& call) const {
@@ -127,9 +128,9 @@ class Units {
       };
       double ntk = total(step.power * source.ntk + loss + gain(large), addend.ntk);
       double own = total(large + level(given[step.ntk_gain]), level(given[step.ntk_bias]));
-      rows_[kFirstStep + s] = suited(total(total(large + gain(large), addend.large), bias),
-                                     total(total(small + gain(small), addend.small), bias),
-                                     total(ntk, own));
+      rows_[kFirstStep + s] =
+          suited(total(total(large + gain(large), addend.large), bias),
+                 total(total(small + gain(small), addend.small), bias), total(ntk, own));
     }
     for (Index i = 0; i < count; ++i) {
       const UnitChange& change = table_.changes()[i];

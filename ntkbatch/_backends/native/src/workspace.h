@@ -10,12 +10,6 @@
 namespace ntkbatch {
 namespace {
 
-constexpr Index least(Index a, Index b) { return a < b ? a : b; }
-constexpr Index most(Index a, Index b) { return a > b ? a : b; }
-constexpr Index clamp(Index x, Index low, Index high) { return most(low, least(x, high)); }
-constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
-constexpr Index magnitude(Index a) { return a < 0 ? -a : a; }
-
 // Hands out aligned arrays from the scratch buffer. With no buffer it only adds up their sizes.
 class Arena {
  public:
@@ -65,14 +59,6 @@ void for_each(Team* team, int worker, Index tasks, Task task) {
 inline int workers_for(const Header& header, double vector_steps, Index tasks) {
   double worthwhile = vector_steps / 8192;
   return clamp(worthwhile < tasks ? Index(worthwhile) : tasks, 1, header.cores);
-}
-
-inline const Stage* stages_of(const Header* header) {
-  return reinterpret_cast<const Stage*>(header + 1);
-}
-
-inline const Step* steps_of(const Header* header) {
-  return reinterpret_cast<const Step*>(stages_of(header) + header->stages);
 }
 
 // Puts `live` examples of `length` values into the lanes of vectors that lie `stride` apart.

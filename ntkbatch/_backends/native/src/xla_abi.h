@@ -7,10 +7,12 @@
 #include <cstddef>
 #include <cstdint>
 
+#define NTKBATCH_EXPORT extern "C" __attribute__((visibility("default")))
+
 namespace ntkbatch::xla {
 
 constexpr int kMajorVersion = 0, kMinorVersion = 1;
-constexpr int kMetadataExtension = 1, kExecuteStage = 3, kInvalidArgument = 3;
+constexpr int kMetadataExtension = 1, kExecuteStage = 3, kInvalidArgument = 3, kArray = 1;
 constexpr int kInt32 = 4, kFloat32 = 11, kFloat64 = 12;
 
 struct Error;
@@ -56,6 +58,21 @@ struct Buffers {
   Buffer** items;
 };
 
+struct Array {
+  int dtype;
+  std::size_t size;
+  void* data;
+};
+
+struct Attributes {
+  std::size_t struct_size;
+  Extension* extension_start;
+  std::int64_t size;
+  int* types;
+  void** names;
+  void** items;
+};
+
 struct CreateError {
   std::size_t struct_size;
   Extension* extension_start;
@@ -77,6 +94,13 @@ struct Schedule {
   void* data;
 };
 
+struct GetStream {
+  std::size_t struct_size;
+  Extension* extension_start;
+  Context* ctx;
+  void* stream;
+};
+
 struct Api {
   std::size_t struct_size;
   Extension* extension_start;
@@ -85,7 +109,9 @@ struct Api {
   Error* (*create_error)(CreateError*);
   void* unused_message;
   void (*destroy_error)(DestroyError*);
-  void* unused[8];
+  void* unused_register;
+  Error* (*get_stream)(GetStream*);
+  void* unused[6];
   Error* (*schedule)(Schedule*);
 };
 
@@ -96,6 +122,28 @@ struct CallFrame {
   Context* ctx;
   int stage;
   Buffers args, rets;
+  Attributes attrs;
 };
+
+inline std::int64_t count(const Buffer& buffer) {
+  std::int64_t elements = 1;
+  for (std::int64_t axis = 0; axis < buffer.rank; ++axis) elements *= buffer.dims[axis];
+  return elements;
+}
+
+// A handler's answer to any call. `execute` returns a fault, or null.
+inline Error* answer(CallFrame* frame, const char* (*execute)(const CallFrame&)) {
+  Extension* extension = frame->extension_start;
+  if (extension && extension->type == kMetadataExtension) {
+    Metadata* metadata = reinterpret_cast<MetadataExtension*>(extension)->metadata;
+    metadata->api_version = {sizeof(Version), nullptr, kMajorVersion, kMinorVersion};
+    metadata->traits = 0;
+    return nullptr;
+  }
+  const char* fault = frame->stage == kExecuteStage ? execute(*frame) : nullptr;
+  if (!fault) return nullptr;
+  CreateError error{sizeof error, nullptr, fault, kInvalidArgument};
+  return frame->api->create_error(&error);
+}
 
 }  // namespace ntkbatch::xla

@@ -1,0 +1,1 @@
+"""Convolutional networks on NVIDIA GPUs, by the schedules and formulas of the native kernels."""
