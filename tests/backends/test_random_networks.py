@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import emulator
 from support.agreement import TOLERANCE, assert_close, serving
 from support.compiling import optimized, unoptimized
 
@@ -113,6 +114,7 @@ CASES = given(
 )
 
 
+@emulator.a_gpu()
 def check(drawn, dtype, symmetric, seed, compiling):
     network, example = drawn
     x = degenerate(example, seed)

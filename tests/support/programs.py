@@ -170,3 +170,24 @@ PROGRAMS = {
     ),
     "sequence": ((conv((3,)), RELU, pool((3,), (2,)), conv((5,)), RELU, GLOBAL), (11, 70)),
 }
+
+# For tests of small angles: from a Conv and a Dense to a program, and (W_std, b_std).
+NETWORKS = {
+    "dense": lambda c, d: (FLATTEN, *[d, RELU] * 20, d),
+    "flat": lambda c, d: (*[c, RELU] * 12, FLATTEN, d),
+    "pooled": lambda c, d: (*[c, RELU] * 8, GLOBAL, d),
+    "myrtle": lambda c, d: (*[c, RELU] * 2, pool(), *[c, RELU] * 2, GLOBAL, d),
+    "residual": lambda c, d: (c, *[residual(RELU, c)] * 4, RELU, FLATTEN, d),
+    "flat_tail": lambda c, d: (*[c, RELU] * 3, FLATTEN, *[d, RELU] * 3, d),
+    "pooled_tail": lambda c, d: (*[c, RELU] * 3, GLOBAL, *[d, RELU] * 3, d),
+}
+SCALES = [(0.3, 0.5), (0.7, 3.0), (1.0, 0.3), (1.4, 1.0), (1.4, 0.05), (1.4, 0.0)]
+
+
+def strokes(n):
+    """Images like handwriting: few grey levels, and a blank margin that they all share."""
+    levels = np.random.default_rng(0).integers(-8, 17, (n, 6, 6, 1)).clip(0) / 16
+    levels[:, :, :3] = 0
+    return levels.astype(np.float32)
+
+

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from support import native, programs
 from support.agreement import assert_close
-from support.programs import FLATTEN, GLOBAL, PROGRAMS, RELU, conv, dense, pool, residual
+from support.programs import FLATTEN, GLOBAL, NETWORKS, PROGRAMS, RELU, SCALES, conv, dense, strokes
 
 from ntkbatch._program import ops
 
@@ -14,13 +14,6 @@ KINDS = ["dense", "dense_mixed", "flat", "pooled", "pooled_mixed", "myrtle", "po
 
 def examples(n, shape, seed=0):
     return np.random.default_rng(seed).standard_normal((n, *shape)).astype(np.float32)
-
-
-def strokes(n):
-    """Images like handwriting: few grey levels, and a blank margin that they all share."""
-    levels = np.random.default_rng(0).integers(-8, 17, (n, 6, 6, 1)).clip(0) / 16
-    levels[:, :, :3] = 0
-    return levels.astype(np.float32)
 
 
 def check(program, x1, x2, tolerance=1e-5):
@@ -36,20 +29,6 @@ def test_a_copy_gives_the_exact_diagonal(name):
     _, ntk = native.kernels(program, x, x[::-1].copy(), ntk=True)
     right = np.diag(programs.kernels(program, x)[1])
     np.testing.assert_allclose(np.diag(ntk[:, ::-1]), right, rtol=2e-6)
-
-
-NETWORKS = {
-    "dense": lambda c, d: (FLATTEN, *[d, RELU] * 20, d),
-    "flat": lambda c, d: (*[c, RELU] * 12, FLATTEN, d),
-    "pooled": lambda c, d: (*[c, RELU] * 8, GLOBAL, d),
-    "myrtle": lambda c, d: (*[c, RELU] * 2, pool(), *[c, RELU] * 2, GLOBAL, d),
-    "residual": lambda c, d: (c, *[residual(RELU, c)] * 4, RELU, FLATTEN, d),
-    "flat_tail": lambda c, d: (*[c, RELU] * 3, FLATTEN, *[d, RELU] * 3, d),
-    "pooled_tail": lambda c, d: (*[c, RELU] * 3, GLOBAL, *[d, RELU] * 3, d),
-}
-
-
-SCALES = [(0.3, 0.5), (0.7, 3.0), (1.0, 0.3), (1.4, 1.0), (1.4, 0.05), (1.4, 0.0)]
 
 
 @pytest.mark.parametrize("name", NETWORKS)

@@ -7,6 +7,47 @@
 namespace ntkbatch {
 namespace {
 
+// `array + place`, in global memory. Left to itself, the compiler spends four instructions on it.
+template <class Item>
+NTKBATCH_INLINE const Item* advanced(const Item* array, unsigned place) {
+#if defined(__CUDACC__)
+  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(array) : "r"(place), "n"(int(sizeof(Item))));
+  __builtin_assume(__isGlobal(array));
+  return array;
+#else
+  return array + place;
+#endif
+}
+
+// Rows of one column of a canvas, and the pixels of the two examples that each pairs. Rows past the
+// end of the canvas have pixels past the end of the image, and what comes of them is never used.
+template <int Rows>
+struct Strip {
+  int row, column;
+  unsigned pixel1[Rows], pixel2[Rows];
+  bool has_left, has_right, column_is_offset, row_is_offset;
+  unsigned ends;  // bit r says whether a piece starts or ends above row r
+
+  NTKBATCH_INLINE Strip(const Line& y, const Line& x, int width, int row, int column)
+      : row(row), column(column) {
+    const Piece h = x.at(column);
+    NTKBATCH_UNROLL for (int r = 0; r < Rows; ++r) {
+      const Piece v = y.piece(y.in_first(row + r) || !y.second.length);
+      pixel1[r] = v.position1(row + r) * width + h.position1(column);
+      pixel2[r] = v.position2(row + r) * width + h.position2(column);
+    }
+    has_left = column > h.start, has_right = column + 1 < h.start + h.length;
+    column_is_offset = h.offset, row_is_offset = y.first.offset;
+    auto bit = [&](int end) { return unsigned(end - row) <= Rows ? 1u << (end - row) : 0u; };
+    ends = bit(0) | bit(y.first.length) | bit(y.length());
+  }
+
+  template <class Table>
+  NTKBATCH_INLINE Table of_row(const Table& table, int r) const {
+    return {advanced(table.first, pixel1[r]), advanced(table.second, pixel2[r])};
+  }
+};
+
 // With Rows = kStripRows the group covers the canvas, which is in shared memory, column by column.
 // With Rows = 1 it moves over a canvas of any size, which lies anywhere, row by row.
 template <class T, bool Ntk, int Rows>
@@ -53,50 +94,53 @@ class Canvas {
     for (int row = row_; row < end; row += stride) visit(row);
   }
 
-  // Every thread of the block must run each step, whether or not its fold is `needed`. With
-  // `record`, which is for an example against itself at offset 0, an activation fills that table.
-  NTKBATCH_INLINE void run(const Step& step, const Factors<T>& f, const Fold* folds, bool needed,
-                           const Table& table, Pack<T>* record) {
-    const Slide &down = step.slide[0], &across = step.slide[1];
-    const Line y(needed ? down.out : 0, folds[0], output_spacing(step, 0));
-    const Line x(across.out, folds[1], output_spacing(step, 1));
-    const bool slides = down.size * down.stride * across.size * across.stride > 1;
-    const bool in_place = slides && step.source == step.target;
-    One strip[Rows];
-    auto read = [&](int row, int column) NTKBATCH_ALWAYS {
-      if (!slides) return own_cells(step, row, column, strip);
-      if constexpr (kOnChip) {
-        if (is_same3(down) && is_same3(across)) return box_sums(step.source, y, x, strip);
-      }
-      const Taps columns(across, Line(across.in, folds[1], step.spacing[1]), x, column);
-      const Line from(down.in, folds[0], step.spacing[0]);
-      NTKBATCH_UNROLL for (int r = 0; r < Rows; ++r) {
-        const int inside = row + r < y.length() ? row + r : row;
-        strip[r] = window_sum(step.source, Taps(down, from, y, inside), columns);
-      }
-    };
-    if constexpr (kOnChip) {
-      const bool inside = row_ < y.length() && column_ < x.length();
-      if (inside) read(row_, column_);
-      if (in_place) __syncthreads();
-      if (inside) {
-        activate_strip(step, f, y, x, row_, column_, table, nullptr, strip);
-        One* out = &at(step.target, row_, column_);
-        NTKBATCH_UNROLL for (int r = 0; r < Rows; ++r) out[r] = strip[r];
-      }
-    } else {
-      Canvas after = *this;  // Each buffer has two copies, so that no step overwrites its input.
-      if (in_place && needed) after.flipped_ ^= std::uint64_t{1} << step.target;
-      each_row(y, [&](int row) NTKBATCH_ALWAYS {
-        each_column(x, [&](int column) NTKBATCH_ALWAYS {
-          read(row, column);
-          activate_strip(step, f, y, x, row, column, table, record, strip);
-          after.at(step.target, row, column) = strip[0];
-        });
-      });
-      flipped_ = after.flipped_;
+  // Calls visit(strip) for each of this thread's, in an image of this width.
+  template <class Visit>
+  NTKBATCH_INLINE void each_strip(const Line& y, const Line& x, int width,
+                                  const Visit& visit) const {
+    for (int row = row_; row < y.length(); row += 1 << groups_.down_bits) {
+      each_column(
+          x, [&](int column) NTKBATCH_ALWAYS { visit(Strip<Rows>(y, x, width, row, column)); });
+      if (kOnChip) break;
     }
-    __syncthreads();
+  }
+
+  // Runs steps whose outputs have one shape. Every thread of the block must, whether or not its
+  // fold is `needed`. With `record`, which is for an example against itself at offset 0,
+  // activations fill that table.
+  NTKBATCH_INLINE void run(const Step* steps, const Reading* readings, const Factors<T>* factors,
+                           int count, const Fold* folds, bool needed, const Table& table,
+                           Pack<T>* record) {
+    const int height = steps->slide[0].out, width = steps->slide[1].out, pixels = height * width;
+    const Line y(needed ? height : 0, folds[0], output_spacing(*steps, 0));
+    const Line x(width, folds[1], output_spacing(*steps, 1));
+    const Strip<Rows> own(y, x, width, row_, column_);
+    const bool inside = row_ < y.length() && column_ < x.length();
+    NTKBATCH_ROLLED for (int s = 0; s < count; ++s) {
+      const Step& step = steps[s];
+      const Window window = readings[s].window;
+      const bool in_place = window != kOwnCell && step.source == step.target;
+      One cells[Rows];
+      if constexpr (kOnChip) {
+        if (inside) read(step, window, folds, own, cells);
+        if (in_place) __syncthreads();
+        if (inside) {
+          activate_strip(step, factors[s], own, pixels, table, nullptr, cells);
+          One* out = &at(step.target, row_, column_);
+          NTKBATCH_UNROLL for (int r = 0; r < Rows; ++r) out[r] = cells[r];
+        }
+      } else {
+        Canvas after = *this;  // Each buffer has two copies, so that no step overwrites its input.
+        if (in_place && needed) after.flipped_ ^= std::uint64_t{1} << step.target;
+        each_strip(y, x, width, [&](const Strip<1>& strip) NTKBATCH_ALWAYS {
+          read(step, window, folds, strip, cells);
+          activate_strip(step, factors[s], strip, pixels, table, record, cells);
+          after.at(step.target, strip.row, strip.column) = cells[0];
+        });
+        flipped_ = after.flipped_;
+      }
+      __syncthreads();
+    }
   }
 
  private:
@@ -121,16 +165,27 @@ class Canvas {
     NTKBATCH_INLINE int after(int cell) const { return cell + 1 == period ? 0 : cell + 1; }
   };
 
-  static constexpr bool is_same3(const Slide& slide) {
-    return slide.size == 3 && slide.stride == 1 && slide.before == 1 && !slide.wraps;
-  }
-
-  NTKBATCH_INLINE void own_cells(const Step& step, int row, int column, One* strip) const {
-    const One* in = &at(step.source, row, column);
-    NTKBATCH_UNROLL for (int r = 0; r < Rows; ++r) strip[r] = in[r];
-    if (step.addend < 0) return;
-    const One* addend = &at(step.addend, row, column);
-    NTKBATCH_UNROLL for (int r = 0; r < Rows; ++r) strip[r] = strip[r] + addend[r];
+  // The sums of a step's window, or of its two buffers.
+  NTKBATCH_INLINE void read(const Step& step, Window window, const Fold* folds,
+                            const Strip<Rows>& strip, One* cells) const {
+    const One* in = &at(step.source, strip.row, strip.column);
+    if (kOnChip && window == kSame3x3) return box_sums(in, strip, cells);
+    if (window == kOwnCell) {
+      NTKBATCH_UNROLL for (int r = 0; r < Rows; ++r) cells[r] = in[r];
+      if (step.addend < 0) return;
+      const One* addend = &at(step.addend, strip.row, strip.column);
+      NTKBATCH_UNROLL for (int r = 0; r < Rows; ++r) cells[r] = cells[r] + addend[r];
+      return;
+    }
+    const Slide &down = step.slide[0], &across = step.slide[1];
+    const Line y(down.out, folds[0], output_spacing(step, 0)),
+        y_in(down.in, folds[0], step.spacing[0]);
+    const Taps columns(across, Line(across.in, folds[1], step.spacing[1]),
+                       Line(across.out, folds[1], output_spacing(step, 1)), strip.column);
+    NTKBATCH_UNROLL for (int r = 0; r < Rows; ++r) {
+      const int row = strip.row + r < y.length() ? strip.row + r : strip.row;
+      cells[r] = window_sum(step.source, Taps(down, y_in, y, row), columns);
+    }
   }
 
   NTKBATCH_INLINE One window_sum(int buffer, const Taps& rows, const Taps& columns) const {
@@ -145,56 +200,39 @@ class Canvas {
     return sum;
   }
 
-  // A 3x3 SAME window. Beside the edge of its piece, a thread reads a column of padding.
-  NTKBATCH_INLINE void box_sums(int buffer, const Line& y, const Line& x, One* strip) const {
-    const Piece piece = x.at(column_);
-    const One* middle = &at(buffer, row_, column_) - 1;
-    const One* edge = padding_ + (piece.offset ? Rows + 2 : 0);
-    const One* left = column_ > piece.start ? middle - groups_.pitch : edge;
-    const One* right = column_ + 1 < piece.start + piece.length ? middle + groups_.pitch : edge;
+  // Beside the edge of its piece, a thread reads a column of padding.
+  NTKBATCH_INLINE void box_sums(const One* in, const Strip<Rows>& strip, One* cells) const {
+    const One *middle = in - 1, *edge = padding_ + (strip.column_is_offset ? Rows + 2 : 0);
+    const One* left = strip.has_left ? middle - groups_.pitch : edge;
+    const One* right = strip.has_right ? middle + groups_.pitch : edge;
     One lines[Rows + 2];
     NTKBATCH_UNROLL for (int r = 0; r < Rows + 2; ++r) lines[r] = left[r] + middle[r] + right[r];
-
-    // Bit r says whether a piece ends between lines r and r + 1.
-    auto bit = [&](int row) { return unsigned(row - row_) <= Rows ? 1u << (row - row_) : 0u; };
-    const unsigned ends = bit(0) | bit(y.first.length) | bit(y.length());
-    const One beyond = One::padding(y.first.offset);
+    const One beyond = One::padding(strip.row_is_offset);
     NTKBATCH_UNROLL for (int r = 0; r < Rows; ++r) {
       One sum = lines[r + 1];
-      if (!(ends >> r & 1)) sum = sum + lines[r];
-      if (!(ends >> r & 2)) sum = sum + lines[r + 2];
-      if (Ntk && ends >> r & 3) sum.part[One::kG] += beyond.part[One::kG];
-      strip[r] = sum;
+      if (!(strip.ends >> r & 1)) sum = sum + lines[r];
+      if (!(strip.ends >> r & 2)) sum = sum + lines[r + 2];
+      if (Ntk && strip.ends >> r & 3) sum.part[One::kG] += beyond.part[One::kG];
+      cells[r] = sum;
     }
   }
 
-  // Rows past the end of the canvas read past the end of a step's table, and are never used.
-  static NTKBATCH_INLINE void activate_strip(const Step& step, const Factors<T>& f, const Line& y,
-                                             const Line& x, int row, int column, const Table& table,
-                                             Pack<T>* record_in, One* strip) {
+  static NTKBATCH_INLINE void activate_strip(const Step& step, const Factors<T>& f,
+                                             const Strip<Rows>& strip, int pixels,
+                                             const Table& tables, Pack<T>* record_in, One* cells) {
     if (step.addend >= 0) return;
-    const int width = step.slide[1].out, pixels = step.slide[0].out * width;
-    const Piece piece = x.at(column);
-    const int place1 = step.table + piece.position1(column);
-    const int place2 = step.table + piece.position2(column);
     const bool records = !Ntk && !kOnChip && record_in;
-    const Table first =
-        table.at(place1 + y.first.position1(row) * width, place2 + y.first.position2(row) * width);
-    const int jump1 = (y.second.position1(row) - y.first.position1(row)) * width;
-    const int jump2 = (y.second.position2(row) - y.first.position2(row)) * width;
+    const Table table = tables.at(step.table, step.table);
     with_rule(records ? kLinearRule : f.rule, [&](auto rule) NTKBATCH_ALWAYS {
-      constexpr Rule kRule = plainest(decltype(rule)::kRule, Ntk);
-      if constexpr (decltype(rule)::kRule != kTiedRule) {  // `prepare` gives that one to no step.
+      constexpr Rule kRule = decltype(rule)::kRule;
+      if constexpr (kRule != kTiedRule) {  // `prepare` gives that one to no step.
         NTKBATCH_UNROLL for (int r = 0; r < Rows; ++r) {
-          const bool later = !y.in_first(row + r) && y.second.length;
-          const Table own =
-              first.at(r * width + (later ? jump1 : 0), r * width + (later ? jump2 : 0));
-          strip[r] = activate<kRule>(f, strip[r], own, 0, pixels);
+          cells[r] = activate<plainest(kRule, Ntk)>(f, cells[r], strip.of_row(table, r), 0, pixels);
         }
       }
     });
     if (records && f.rule != kLinearRule) {
-      strip->part[0] = record(f, strip->part[0], record_in + place1 + row * width, pixels);
+      cells->part[0] = record(f, cells->part[0], record_in + step.table + strip.pixel1[0], pixels);
     }
   }
 

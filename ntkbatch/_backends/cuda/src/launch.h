@@ -39,7 +39,15 @@ struct Divisor {
   std::uint32_t reciprocal;
 
   static constexpr Divisor of(int d) { return {std::uint32_t(ceil_div(Index{1} << 31, d))}; }
-  constexpr int into(int n) const { return std::uint64_t(std::uint32_t(n)) * reciprocal >> 31; }
+  constexpr int into(int n) const { return std::uint64_t(2u * n) * reciprocal >> 32; }
+};
+
+enum Window { kOwnCell, kSame3x3, kAnyWindow };
+
+// How a step reads its input. The steps from it up to `run_end` have outputs of one shape.
+struct Reading {
+  Window window;
+  int run_end;
 };
 
 // Where a stage's sink adds up, among a pair's sums. These are doubles in either precision, so that
@@ -65,6 +73,7 @@ struct Launch {
   bool narrow;  // whether the operands and results are float32
   const void* coefficients;
   void *factors, *faults;
+  Reading* readings;
   Outlet* outlets;  // (passes, stages)
   Examples rows, columns;
 

@@ -97,6 +97,7 @@ class Launcher {
 
     launch_.factors = arena_.take<Factors<T>>(header_.steps);
     launch_.faults = arena_.take<T>(header_.outputs);
+    launch_.readings = arena_.take<Reading>(header_.steps);
     launch_.outlets = arena_.take<Outlet>(2 * header_.stages);
     const Index overhang = Index{kStripRows} * least(stages_of(&header_)->in[1], kMostThreads);
     row_tables_ = arena_.take<T>(rows * header_.table + overhang);

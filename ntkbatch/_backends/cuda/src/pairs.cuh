@@ -8,6 +8,20 @@ namespace {
 
 NTKBATCH_INLINE int thread_number() { return blockIdx.x * blockDim.x + threadIdx.x; }
 
+NTKBATCH_INLINE Window window_of(const Step& step) {
+  bool own = true, same3 = true;
+  for (const Slide& slide : step.slide) {
+    own &= slide.size == 1 && slide.stride == 1;
+    same3 &= slide.size == 3 && slide.stride == 1 && slide.before == 1 && !slide.wraps;
+  }
+  return own ? kOwnCell : same3 ? kSame3x3 : kAnyWindow;
+}
+
+NTKBATCH_INLINE bool have_one_shape(const Step& a, const Step& b) {
+  return a.slide[0].out == b.slide[0].out && output_spacing(a, 0) == output_spacing(b, 0) &&
+         a.slide[1].out == b.slide[1].out && output_spacing(a, 1) == output_spacing(b, 1);
+}
+
 // One thread.
 template <class T>
 NTKBATCH_INLINE void prepare_call(const Launch& launch) {
@@ -18,6 +32,11 @@ NTKBATCH_INLINE void prepare_call(const Launch& launch) {
     prepare(header, static_cast<const float*>(launch.coefficients), factors, faults);
   } else if constexpr (Number<T>::kIsDouble) {
     prepare(header, static_cast<const double*>(launch.coefficients), factors, faults);
+  }
+  const Step* steps = steps_of(header);
+  for (int s = header->steps - 1, end = header->steps; s >= 0; --s) {
+    if (s + 1 < end && !have_one_shape(steps[s], steps[s + 1])) end = s + 1;
+    launch.readings[s] = {window_of(steps[s]), end};
   }
   for (int pass = kPairs; pass <= kSelves; ++pass) {
     Index place = 0;

@@ -41,13 +41,19 @@ struct Pooling {
   template <class Visit>
   NTKBATCH_INLINE void each_cell(const Piece& piece, int cell, const Visit& visit) const {
     const int p1 = piece.position1(cell) + slide.before, p2 = piece.position2(cell) + slide.before;
+    auto take = [&](int i, int j) NTKBATCH_ALWAYS {
+      const int apart = i < j ? j - i : i - j, index = spacing.into(apart);
+      if (index > layout.reach || index * layout.spacing != apart) return;
+      visit(layout.start(i < j ? index : -index) + (i < j ? i : j));
+    };
+    if (slide.size == slide.stride) {  // As is usual, a position is in one window at most.
+      const int i = stride.into(p1), j = stride.into(p2);
+      if (i < slide.out && j < slide.out) take(i, j);
+      return;
+    }
     const int first2 = first_window(p2), end1 = end_window(p1), end2 = end_window(p2);
     NTKBATCH_ROLLED for (int i = first_window(p1); i < end1; ++i) {
-      NTKBATCH_ROLLED for (int j = first2; j < end2; ++j) {
-        const int apart = i < j ? j - i : i - j, index = spacing.into(apart);
-        if (index > layout.reach || index * layout.spacing != apart) continue;
-        visit(i < j ? layout.start(index) + i : layout.start(-index) + j);
-      }
+      NTKBATCH_ROLLED for (int j = first2; j < end2; ++j) take(i, j);
     }
   }
 
@@ -94,9 +100,11 @@ class Stages {
       const Stage& stage = stages_[s];
       const bool runs = reaches(stage.reach[launch_.pass]);
       const bool sinks = reaches(stage.own_reach[launch_.pass]);
-      for (int i = stage.first_step; i < stage.end_step; ++i) {
-        canvas_.run(steps[i], factors[i], folds_, i < stage.tail_step ? runs : sinks, table_,
-                    record_);
+      for (int i = stage.first_step, end; i < stage.end_step; i = end) {
+        const bool is_shared = i < stage.tail_step;
+        end = least(launch_.readings[i].run_end, is_shared ? stage.tail_step : stage.end_step);
+        canvas_.run(steps + i, launch_.readings + i, factors + i, end - i, folds_,
+                    is_shared ? runs : sinks, table_, record_);
       }
       const Line y(sinks ? stage.pool[0].in : 0, folds_[0], 1), x(stage.pool[1].in, folds_[1], 1);
       stage.sink == kPool ? pool(stage, outlets_[s], y, x)
@@ -113,6 +121,11 @@ class Stages {
     const Stage& stage = stages_[s];
     const Line y(stage.in[0], folds_[0], stage.spacing[0]);
     const Line x(stage.in[1], folds_[1], stage.spacing[1]);
+    if (s == 0) {
+      return canvas_.each_strip(y, x, stage.in[1], [&](const Strip<Rows>& strip) NTKBATCH_ALWAYS {
+        load_input(strip, stage.in[0] * stage.in[1]);
+      });
+    }
     V margin = T(0);
     canvas_.each_column(x, [&](int column) NTKBATCH_ALWAYS {
       const Piece h = x.at(column);
@@ -121,9 +134,7 @@ class Stages {
         const int pixel1 = v.position1(row) * stage.in[1] + h.position1(column);
         const int pixel2 = v.position2(row) * stage.in[1] + h.position2(column);
         One& cell = canvas_.at(0, row, column);
-        if (s == 0) {
-          cell = input_cell(stage, pixel1, pixel2);
-        } else if (stages_[s - 1].sink == kPool) {
+        if (stages_[s - 1].sink == kPool) {
           cell = pooled_cell(s, v, row, h, column, pixel1, pixel2, margin);
         } else {
           const Total<T> total = total_of<T>(sums_ + outlets_[s - 1].place);
@@ -135,21 +146,27 @@ class Stages {
   }
 
   // A table holds its example as (channels, pixels).
-  NTKBATCH_INLINE One input_cell(const Stage& stage, int pixel1, int pixel2) const {
+  NTKBATCH_INLINE void load_input(const Strip<Rows>& strip, int pixels) const {
     constexpr int kDepth = 64;  // Short sums round less.
-    const int channels = launch_.header->channels, pixels = stage.in[0] * stage.in[1];
-    const auto x = table_.at(kInputPlace + pixel1, kInputPlace + pixel2);
-    V k = T(0), g = T(0), product = T(0), square = T(0);
-    NTKBATCH_ROLLED for (int c = 0; c < channels; ++c) {
-      const V a = x.load1(c * pixels), b = x.load2(c * pixels);
-      product = fma(a, b, product), square = fma(a - b, a - b, square);
-      if (c % kDepth == kDepth - 1) k += product, g += square, product = square = T(0);
-    }
+    const int channels = launch_.header->channels;
     const T scale = T(1) / channels;
-    One cell = One::padding(0);
-    if (Ntk) cell.part[One::kG] = (g + square) * (scale / 2);
-    cell.part[One::kK] = (k + product) * scale;
-    return cell;
+    One* cells = &canvas_.at(0, strip.row, strip.column);
+    NTKBATCH_ROLLED for (int first = 0; first < channels; first += kDepth) {
+      V product[Rows] = {}, square[Rows] = {};
+      NTKBATCH_ROLLED for (int c = first; c < first + kDepth && c < channels; ++c) {
+        const auto plane = table_.at(kInputPlace + c * pixels, kInputPlace + c * pixels);
+        NTKBATCH_UNROLL for (int r = 0; r < Rows; ++r) {
+          const V a = strip.of_row(plane, r).load1(0), b = strip.of_row(plane, r).load2(0);
+          product[r] = fma(a, b, product[r]), square[r] = fma(a - b, a - b, square[r]);
+        }
+      }
+      NTKBATCH_UNROLL for (int r = 0; r < Rows; ++r) {
+        One cell = One::padding(0);
+        if (Ntk) cell.part[One::kG] = square[r] * (scale / 2);
+        cell.part[One::kK] = product[r] * scale;
+        cells[r] = first ? cells[r] + cell : cell;
+      }
+    }
   }
 
   NTKBATCH_INLINE One pooled_cell(int s, const Piece& v, int row, const Piece& h, int column,
@@ -188,14 +205,14 @@ class Stages {
   NTKBATCH_INLINE void pool(const Stage& stage, const Outlet& outlet, const Line& y,
                             const Line& x) const {
     const Pooling down(stage, outlet, launch_.pass, 0), across(stage, outlet, launch_.pass, 1);
-    const Index width = across.layout.length();
+    const int width = across.layout.length() * kKept;
     canvas_.each_column(x, [&](int column) NTKBATCH_ALWAYS {
       across.each_cell(x.at(column), column, [&](int j) NTKBATCH_ALWAYS {
         double* sums = sums_ + outlet.place + kPooledSums + j * kKept;
         canvas_.each_row(y, [&](int row) NTKBATCH_ALWAYS {
           const One cell = canvas_.at(stage.result, row, column);
           down.each_cell(y.at(row), row, [&](int i) NTKBATCH_ALWAYS {
-            double* to = sums + i * width * kKept;
+            double* to = sums + Index{i} * width;
             atomicAdd(to, double(cell.part[One::kK].v));
             if (Ntk) atomicAdd(to + 1, double(cell.part[One::kT].v));
           });

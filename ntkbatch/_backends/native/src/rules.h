@@ -64,7 +64,7 @@ constexpr T shortened(double factor, int roundings) {
 //   K' = K + m p (sin t - t cos t),  T' = T (1 - m t),  q' = q     (Cho and Saul 2009)
 // where t is pi / 2 if p is 0.
 template <class T>
-struct Factors {
+struct alignas(16) Factors {
   T w_var, b_var, ntk_gain, ntk_bias;
   T short_w_var;
   T angle[sizeof(Series<T>::angle) / sizeof(T)];  // times m
