@@ -80,7 +80,7 @@ def test_images_of_every_size(name):
 
 @pytest.mark.usefixtures("x64")
 def test_sets_of_several_blocks():
-    program, x = (conv((2,), b=0), RELU, FLATTEN), examples(1030, (2, 2))
+    program, x = (conv((2,), b=0), RELU, FLATTEN), examples(1030, (2, 6))
     x[1029] = 3 * x[1]
     check(program, x[:3], x, on_cpu)
     check(program, x, x[:2], on_cpu)
@@ -90,7 +90,7 @@ def test_sets_of_several_blocks():
 @pytest.mark.thorough
 @pytest.mark.usefixtures("x64")
 def test_a_triangle_of_several_blocks_and_batches():
-    program, x = (conv((2,), b=0), RELU, FLATTEN), examples(1030, (2, 2))
+    program, x = (conv((2,), b=0), RELU, FLATTEN), examples(1030, (2, 6))
     x[[1029, 1028]] = 3 * x[[1, 1027]]
     check(program, x, None, on_cpu)
 

@@ -1,7 +1,8 @@
 // Stands in for libcuda. A module is a shared library, and each thread of a block is a fiber.
 //
 // A fiber runs until it waits at a barrier or a shuffle. Fibers and blocks go in an order that
-// changes with each launch, and shared memory starts as NaN, so a missing barrier gives wrong values.
+// changes with each launch, and shared memory starts as NaN, so a missing barrier gives wrong
+// values.
 #include <dlfcn.h>
 #include <ucontext.h>
 
@@ -153,7 +154,8 @@ NTKBATCH_EXPORT int cuLaunchKernel(void* function, unsigned blocks, unsigned y, 
   return kSuccess;
 }
 
-NTKBATCH_EXPORT int cuMemsetD8Async(void* to, unsigned char value, std::size_t bytes, void* stream) {
+NTKBATCH_EXPORT int cuMemsetD8Async(void* to, unsigned char value, std::size_t bytes,
+                                    void* stream) {
   std::memset(to, value, bytes);
   return stream == &the_stream ? kSuccess : kInvalidValue;
 }

@@ -182,9 +182,11 @@ class Canvas {
         y_in(down.in, folds[0], step.spacing[0]);
     const Taps columns(across, Line(across.in, folds[1], step.spacing[1]),
                        Line(across.out, folds[1], output_spacing(step, 1)), strip.column);
-    NTKBATCH_UNROLL for (int r = 0; r < Rows; ++r) {
+    NTKBATCH_UNROLL for (int r = 0; r < Rows; ++r) cells[r] = One::padding(0);
+    NTKBATCH_ROLLED for (int r = 0; r < Rows; ++r) {  // Registers have no index, so these shift.
       const int row = strip.row + r < y.length() ? strip.row + r : strip.row;
-      cells[r] = window_sum(step.source, Taps(down, y_in, y, row), columns);
+      NTKBATCH_UNROLL for (int i = 1; i < Rows; ++i) cells[i - 1] = cells[i];
+      cells[Rows - 1] = window_sum(step.source, Taps(down, y_in, y, row), columns);
     }
   }
 

@@ -31,7 +31,7 @@ __global__ void choose_pairs(const __grid_constant__ Launch launch) {
 
 __global__ void __launch_bounds__(kMostThreads, 1)
     run_strips(const __grid_constant__ Launch launch) {
-  ntkbatch::run_stages<Real, NTKBATCH_NTK, ntkbatch::kStripRows>(launch, shared_memory);
+  ntkbatch::run_stages<Real, NTKBATCH_NTK, ntkbatch::kStripRows<Real>>(launch, shared_memory);
 }
 
 __global__ void __launch_bounds__(kMostThreads, 1)

@@ -9,9 +9,10 @@ namespace ntkbatch {
 enum Kernel { kPrepare, kFill, kChoose, kStrips, kCells, kWrite, kKernels };
 
 constexpr int kWarp = 32, kMostThreads = 512;
-constexpr int kStripRows = 8;
+template <class T>
+constexpr int kStripRows = 32 / sizeof(T);  // What a thread's registers hold.
 // A strip's sums read a cell beyond each end. Two such columns of padding start the shared memory.
-constexpr int kPaddingCells = 2 * (kStripRows + 2);
+constexpr int kPaddingCells = 2 * (kStripRows<float> + 2);
 
 // Consecutive examples of one set, with a table for each.
 struct Examples {

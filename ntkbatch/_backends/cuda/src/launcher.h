@@ -23,19 +23,21 @@ inline Index block_side(const Header& header) {
 }
 
 // How joined stages are launched.
+template <class T>
 struct Grid {
   Kernel kernel;
   Groups groups;
   Index threads, shared_bytes;
   Index canvas_bytes;  // for a block, where its canvases don't fit in shared memory
 
-  Grid(const Header& header, const Stage& head, Pass pass, Index cell_bytes, bool records) {
+  Grid(const Header& header, const Stage& head, Pass pass, bool ntk, bool records) {
+    const Index cell_bytes = (ntk ? 3 : 1) * sizeof(T);
     const int height = records ? head.in[0] : longest_line(&header, head, pass, 0);
     const int width = records ? head.in[1] : longest_line(&header, head, pass, 1);
     // An odd pitch puts the columns of a warp in different banks.
-    const int strips = ceil_div(height, kStripRows), pitch = strips * kStripRows + 3;
+    const int strips = ceil_div(height, kStripRows<T>), pitch = strips * kStripRows<T> + 3;
     kernel = kStrips, groups = {bits(width), bits(strips), pitch, 0, header.buffers, nullptr};
-    if (!records && height > kStripRows / 2 && Index{1} << group_bits() <= kMostThreads) {
+    if (!records && height > kStripRows<T> / 2 && Index{1} << group_bits() <= kMostThreads) {
       groups.buffer_cells = pitch * width;
       if (fits(cell_bytes)) return;
     }
@@ -81,7 +83,7 @@ class Launcher {
 
     Index folds = 1, least_canvases = 0, all_canvases = 0;
     each_launch([&](const Stage& head, Pass pass, bool ntk, bool records) {
-      const Grid grid(header_, head, pass, cell_bytes(ntk), records);
+      const Grid<T> grid(header_, head, pass, ntk, records);
       const Index count = records ? 1 : folds_of(head, pass);
       folds = most(folds, count), least_canvases = most(least_canvases, grid.canvas_bytes);
       // No more than 64 blocks to a pair, so that a small tile has a small scratch.
@@ -99,7 +101,7 @@ class Launcher {
     launch_.faults = arena_.take<T>(header_.outputs);
     launch_.readings = arena_.take<Reading>(header_.steps);
     launch_.outlets = arena_.take<Outlet>(2 * header_.stages);
-    const Index overhang = Index{kStripRows} * least(stages_of(&header_)->in[1], kMostThreads);
+    const Index overhang = Index{kStripRows<T>} * least(stages_of(&header_)->in[1], kMostThreads);
     row_tables_ = arena_.take<T>(rows * header_.table + overhang);
     column_tables_ = arena_.take<T>(columns * header_.table + overhang);
     launch_.states = arena_.take<PairState>(batch_);
@@ -129,8 +131,6 @@ class Launcher {
   }
 
  private:
-  static Index cell_bytes(bool ntk) { return (ntk ? 3 : 1) * sizeof(T); }
-
   static Index folds_of(const Stage& head, Pass pass) {
     return Index{Folds(head, pass, 0).count()} * Folds(head, pass, 1).count();
   }
@@ -192,7 +192,7 @@ class Launcher {
       stream_->clear(launch_.sums, launch_.pairs * launch_.sums_each * sizeof(double));
       start_threads(ntk, kChoose, launch_.pairs * kWarp);
       each_launch(selves, [&](const Stage& head, Pass pass, bool, bool records) {
-        const Grid grid(header_, head, pass, cell_bytes(ntk), records);
+        const Grid<T> grid(header_, head, pass, ntk, records);
         launch_.stage = &head - stages_of(&header_), launch_.records = records;
         launch_.first_fold = selves && !records;
         launch_.folds = records ? 1 : folds_of(head, pass) - selves;

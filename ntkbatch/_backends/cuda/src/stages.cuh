@@ -86,8 +86,7 @@ class Stages {
     const PairState state = launch.states[pair];
     table_ = tables_of<T>(launch, state.row, state.column), differ_ = T(state.differ);
     record_ = !Ntk && launch.records ? const_cast<V*>(table_.second) : nullptr;
-    sums_ = launch.sums + pair * launch.sums_each;
-    outlets_ = launch.outlets + launch.pass * launch.header->stages;
+    pair_ = pair;
   }
 
   NTKBATCH_INLINE void run() {
@@ -107,12 +106,20 @@ class Stages {
                     is_shared ? runs : sinks, table_, record_);
       }
       const Line y(sinks ? stage.pool[0].in : 0, folds_[0], 1), x(stage.pool[1].in, folds_[1], 1);
-      stage.sink == kPool ? pool(stage, outlets_[s], y, x)
-                          : add_up(stage, outlets_[s], y, x, sinks);
+      stage.sink == kPool ? pool(stage, outlet_of(s), y, x)
+                          : add_up(stage, outlet_of(s), y, x, sinks);
     } while ((s = stages_[s].next));
   }
 
  private:
+  // Found anew each time, as the steps have no registers to spare.
+  NTKBATCH_INLINE const Outlet& outlet_of(int s) const {
+    return launch_.outlets[launch_.pass * launch_.header->stages + s];
+  }
+  NTKBATCH_INLINE double* sums_at(const Outlet& outlet) const {
+    return launch_.sums + pair_ * launch_.sums_each + outlet.place;
+  }
+
   NTKBATCH_INLINE bool reaches(const std::int32_t* reach) const {
     return is_live_ && folds_[0].reaches(reach[0]) && folds_[1].reaches(reach[1]);
   }
@@ -137,12 +144,12 @@ class Stages {
         if (stages_[s - 1].sink == kPool) {
           cell = pooled_cell(s, v, row, h, column, pixel1, pixel2, margin);
         } else {
-          const Total<T> total = total_of<T>(sums_ + outlets_[s - 1].place);
+          const Total<T> total = total_of<T>(sums_at(outlet_of(s - 1)));
           cell = mean_cell<Ntk>(stage, total, table_, differ_, record_, margin);
         }
       });
     });
-    if (Ntk && margin.v != 0) atomicAdd(sums_ + outlets_[s - 1].place + kMargin, double(margin.v));
+    if (Ntk && margin.v != 0) atomicAdd(sums_at(outlet_of(s - 1)) + kMargin, double(margin.v));
   }
 
   // A table holds its example as (channels, pixels).
@@ -172,7 +179,7 @@ class Stages {
   NTKBATCH_INLINE One pooled_cell(int s, const Piece& v, int row, const Piece& h, int column,
                                   int pixel1, int pixel2, V& margin) const {
     const Stage &stage = stages_[s], &before = stages_[s - 1];
-    const Outlet& outlet = outlets_[s - 1];
+    const Outlet& outlet = outlet_of(s - 1);
     T taps = 1;
     auto index = [&](int axis, const Piece& piece, int cell) NTKBATCH_ALWAYS {
       const Slide& slide = before.pool[axis];
@@ -185,7 +192,7 @@ class Stages {
     };
     const Index width = Layout<int>(stage, launch_.pass, 1).length();
     const Index place = index(0, v, row) * width + index(1, h, column);
-    const double* sum = sums_ + outlet.place + kPooledSums + place * kKept;
+    const double* sum = sums_at(outlet) + kPooledSums + place * kKept;
     const T share = 1 / taps;
     const V k = T(sum[0]) * share;
     One cell = One::padding(1);
@@ -208,7 +215,7 @@ class Stages {
     const int width = across.layout.length() * kKept;
     canvas_.each_column(x, [&](int column) NTKBATCH_ALWAYS {
       across.each_cell(x.at(column), column, [&](int j) NTKBATCH_ALWAYS {
-        double* sums = sums_ + outlet.place + kPooledSums + j * kKept;
+        double* sums = sums_at(outlet) + kPooledSums + j * kKept;
         canvas_.each_row(y, [&](int row) NTKBATCH_ALWAYS {
           const One cell = canvas_.at(stage.result, row, column);
           down.each_cell(y.at(row), row, [&](int i) NTKBATCH_ALWAYS {
@@ -240,7 +247,7 @@ class Stages {
       own += {other(own.k), other(own.k_low), Ntk ? other(own.g) : T(0), Ntk ? other(own.t) : T(0)};
     }
     if (!sinks || threadIdx.x & (width - 1)) return;
-    double* sums = sums_ + outlet.place;
+    double* sums = sums_at(outlet);
     Total<double> total{atomicAdd(sums + kSumK, double(own.k.v))};
     total += {own.k.v, own.k_low.v};  // That addition again, for what it rounded away.
     atomicAdd(sums + kSumLow, total.k_low.v);
@@ -250,13 +257,12 @@ class Stages {
   const Launch& launch_;
   Canvas<T, Ntk, Rows>& canvas_;
   const Stage* stages_;
-  const Outlet* outlets_;
   bool is_live_;
   Fold folds_[2];
   Tables<T, false> table_;
   V differ_;
   V* record_;
-  double* sums_;
+  unsigned pair_;
 };
 
 template <class T, bool Ntk, int Rows>
