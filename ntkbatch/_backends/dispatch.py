@@ -21,7 +21,9 @@ T = TypeVar("T")
 
 PORTABLE: Backend = XlaBackend()
 """It runs every program, on any device."""
-BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (NativeBackend(), CudaBackend(), PORTABLE)}
+BACKENDS: dict[str, Backend] = {
+    backend.name: backend for backend in (NativeBackend(), CudaBackend(), PORTABLE)
+}
 """The fastest first."""
 
 

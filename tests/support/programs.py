@@ -189,5 +189,3 @@ def strokes(n):
     levels = np.random.default_rng(0).integers(-8, 17, (n, 6, 6, 1)).clip(0) / 16
     levels[:, :, :3] = 0
     return levels.astype(np.float32)
-
-

@@ -62,5 +62,3 @@ def programs(trunk, forks):
     for place, tail in forks:
         joint, done = (*joint, *trunk[done:place], ops.Readout(tail)), place
     return joint[:-1] + forks[-1][1], [trunk[:place] + tail for place, tail in forks]
-
-

@@ -47,7 +47,9 @@ def _reference(x: np.ndarray) -> np.ndarray:
     for layer in range(3):
         n, m = both.shape[-2:]
         padded = np.pad(both, [(0, 0)] * 3 + [(1, 1)] * 4)
-        taps = (padded[..., i : i + n, j : j + m, i : i + n, j : j + m] for i, j in np.ndindex(3, 3))
+        taps = (
+            padded[..., i : i + n, j : j + m, i : i + n, j : j + m] for i, j in np.ndindex(3, 3)
+        )
         k, t = 2 * np.mean(list(taps), axis=0)
         roots = np.sqrt(np.einsum("aaijij->aij", k))
         scale = np.einsum("aij,bkl->abijkl", roots, roots)

@@ -7,11 +7,11 @@ import numpy as np
 from jax import Array
 
 from ntkbatch._backends.native import ffi_call, library, schedule
+from ntkbatch._backends.native.ffi_call import Blank
+from ntkbatch._backends.native.schedule import Schedule
 from ntkbatch._backends.native.steps import UnsupportedError
 from ntkbatch._backends.protocol import Speed, Workload
 from ntkbatch._core import compat
-from ntkbatch._backends.native.ffi_call import Blank
-from ntkbatch._backends.native.schedule import Schedule
 from ntkbatch._program.ops import Program
 from ntkbatch._runtime.devices import core_count
 

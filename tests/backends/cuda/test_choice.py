@@ -64,7 +64,9 @@ def test_the_check_runs_inside_a_transform(passed):
 def test_without_a_gpu(monkeypatch):
     devices = jax.local_devices
     monkeypatch.setattr(gpu, "find", FIND)
-    monkeypatch.setattr(jax, "local_devices", lambda backend=None: devices(backend=backend and "no"))
+    monkeypatch.setattr(
+        jax, "local_devices", lambda backend=None: devices(backend=backend and "no")
+    )
     kernel_fn, x = stax.serial(stax.Conv(1, (1,)), stax.Flatten()).kernel_fn, np.ones((1, 13, 1))
     with pytest.raises(ValueError, match=r'No GPU was found.*Pass backend="auto"'):
         kernel_fn(x, None, "nngp", backend="cuda")
