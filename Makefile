@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 NATIVE := CMakeLists.txt $(wildcard ntkbatch/_backends/*/src/*)
 
 .PHONY: demo test lint docs notebooks bench bench-engine bench-predict bench-search bench-empirical
-.PHONY: test-gpu bench-gpu
+.PHONY: cuda test-gpu bench-gpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits_search.py
@@ -26,6 +26,10 @@ docs: $(VENV)/.docs
 
 notebooks: $(VENV)/.notebooks
 	$(BIN)/python colab/check.py $(ARGS)
+
+# Needs no GPU.
+cuda: $(VENV)/.cuda
+	$(BIN)/python .ci/check_cuda.py
 
 bench: $(VENV)/.bench $(PEER)/.installed
 	NTKBATCH_PEER_PYTHON=$(abspath $(PEER))/bin/python $(BIN)/pytest benchmarks $(ARGS)
@@ -56,8 +60,8 @@ $(VENV)/.installed: pyproject.toml $(NATIVE)
 	touch $@
 
 # An extra's own requirements, so that adding one doesn't compile the kernels again.
-$(VENV)/.demo $(VENV)/.test $(VENV)/.lint $(VENV)/.docs $(VENV)/.notebooks $(VENV)/.bench: \
-		$(VENV)/.%: $(VENV)/.installed
+$(VENV)/.demo $(VENV)/.test $(VENV)/.lint $(VENV)/.docs $(VENV)/.notebooks $(VENV)/.bench \
+		$(VENV)/.cuda: $(VENV)/.%: $(VENV)/.installed
 	$(BIN)/python -c 'import tomllib; \
 	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$*"], \
 	sep="\n")' > $@.txt

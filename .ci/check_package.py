@@ -2,6 +2,7 @@
 
 import logging
 import pathlib
+import re
 import subprocess
 import sys
 import tarfile
@@ -34,6 +35,7 @@ def installed(backend):
     from ntkbatch import stax
 
     assert pathlib.Path(nb.__file__).is_relative_to(sys.prefix), nb.__file__
+    _check_includes(pathlib.Path(nb.__file__).parent / "_backends/cuda/src/kernels.cu")
     said = []
     logging.lastResort.emit = lambda record: said.append(record.getMessage())
     batched = nb.batch(stax.serial(stax.Dense(1), stax.Relu(), stax.Dense(1)).kernel_fn, 2)
@@ -43,6 +45,15 @@ def installed(backend):
     assert np.allclose(batched(x, None, "ntk"), np.where(x, 1 / 3, 1 / (6 * np.pi)))
     assert ["no working C++17 compiler" in text for text in said] == [True] * (backend == "xla")
     print(f"jax {jax.__version__}, {backend}", *said, sep="\n")
+
+
+def _check_includes(source):
+    """NVRTC reads this file, and those that it includes, on the user's machine."""
+    seen, waiting = set(), {source}
+    while waiting:
+        seen.add(path := waiting.pop())
+        names = re.findall(r'^#include "(.+)"', path.read_text(), re.MULTILINE)
+        waiting |= {(path.parent / name).resolve() for name in names} - seen
 
 
 def import_time():

@@ -3,6 +3,9 @@
 import jax
 import jax.export
 
+from ntkbatch._backends.cuda import gpu
+from ntkbatch._backends.native import library
+
 
 def like(x, size, axis=0):
     """The type of `x`, with another length along one axis."""
@@ -19,5 +22,6 @@ def exported(function, *sets):
 
 def assert_portable(program):
     text = program.mlir_module()
-    assert "@ntkbatch_kernels" not in text
+    assert f"@{library.TARGET}" not in text
+    assert f"@{gpu.TARGET}" not in text
     assert "callback" not in "".join(line for line in text.splitlines() if "custom_call" in line)

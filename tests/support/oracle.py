@@ -16,7 +16,7 @@ with np.load(pathlib.Path(__file__).parents[1] / "oracle" / "layers.npz") as arc
 
 def is_everyday(name, dtype, backend):
     """Whether tests/layers checks this. tests/live checks the rest, which is slow to compile."""
-    if backend == "native" or name in ("dense", "activations"):
+    if backend in ("native", "cuda") or name in ("dense", "activations"):
         return True
     return dtype == "float64" and (backend == "reference" or name in ("flat", "pooled"))
 

@@ -27,8 +27,10 @@ class CudaBackend:
     portable = False
 
     def is_automatic(self, platform: str) -> bool:
-        found = gpu.find() if HAS_PASSED_ON_A_GPU else ""
-        return not isinstance(found, str) and found.device.platform == platform and _trusted(found)
+        if not HAS_PASSED_ON_A_GPU or (found := gpu.find()) == gpu.NO_GPU:
+            return False
+        served = "gpu" if isinstance(found, str) else found.device.platform
+        return platform == served and _trusted(found)
 
     def obstacle(self, program: Program, workload: Workload) -> str | None:
         if isinstance(found := gpu.find(), str):
@@ -61,8 +63,8 @@ class CudaBackend:
 
 
 @functools.cache
-def _trusted(found: gpu.Gpu) -> bool:
+def _trusted(found: gpu.Gpu | str) -> bool:
     """Warns once if not."""
-    if failure := trial.failure(found):
+    if failure := found if isinstance(found, str) else trial.failure(found):
         warnings.warn(f"{failure} XLA runs in their place, more slowly.", stacklevel=2)
     return not failure

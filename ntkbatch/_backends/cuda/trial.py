@@ -21,7 +21,7 @@ def failure(gpu: Gpu) -> str | None:
         # A new thread is outside whatever transform, mesh and device the caller is in.
         with ThreadPoolExecutor(1) as thread:
             error = thread.submit(_error, gpu).result()
-    except RuntimeError as fault:
+    except (RuntimeError, ValueError) as fault:  # JAX raises either for a handler's fault.
         return f"The CUDA kernels failed their check on this GPU. {fault}"
     if not error <= _TOLERANCE:
         return f"The CUDA kernels failed their check on this GPU, with an error of {error:.0e}."

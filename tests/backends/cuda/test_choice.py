@@ -57,6 +57,15 @@ def test_kernels_that_do_not_load_leave_it_to_xla(passed, monkeypatch):
         assert chosen(*PROGRAMS["pooled"]) == "xla"
 
 
+def test_a_gpu_that_cannot_be_served_is_worth_a_warning(passed, monkeypatch):
+    monkeypatch.setattr(gpu, "find", lambda: gpu.NO_GPU)
+    assert not backend.CudaBackend().is_automatic("gpu")
+    monkeypatch.setattr(gpu, "find", lambda: "NVRTC was not found.")
+    assert not backend.CudaBackend().is_automatic("cpu")
+    with pytest.warns(UserWarning, match="NVRTC was not found. XLA runs in their place"):
+        assert not backend.CudaBackend().is_automatic("gpu")
+
+
 def test_the_check_runs_inside_a_transform(passed):
     assert jax.vmap(jax.jit(lambda x: x * (chosen(*PROGRAMS["flat"]) == "cuda")))(np.ones(1)) == 1
 

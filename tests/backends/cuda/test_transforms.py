@@ -9,10 +9,12 @@ import pytest
 from jax.sharding import Mesh
 from support.agreement import assert_close
 from support.compiling import unoptimized
+from support.exporting import exported
 from support.kernels import examples, program_bytes
 
 import ntkbatch as nb
 from ntkbatch import stax
+from ntkbatch._backends.cuda import gpu
 
 X, W = examples(6, 4, 3, 2), np.float32([0.9, 1.3])
 
@@ -51,6 +53,14 @@ def test_a_gradient():
         return jax.jit(jax.grad(lambda w: jnp.sum(ntk(w, X, backend) ** 2)))(W[0])
 
     assert_close(gradient("cuda"), gradient("reference"), 1e-4)
+
+
+def test_an_export_holds_no_call_of_them():
+    kernel = functools.partial(ntk, float(W[0]))
+    assert f"@{gpu.TARGET}" in jax.jit(kernel).lower(X).as_text()
+    kernel_fn = network(float(W[0])).kernel_fn
+    call = exported(lambda x1, x2: kernel_fn(x1, x2, "ntk", backend="cuda"), X, X)
+    assert_close(call(X, X[:2]), right(W[0]))
 
 
 def test_tiles_over_a_mesh():

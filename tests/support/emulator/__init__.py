@@ -19,9 +19,11 @@ from ntkbatch._core import compat
 HERE, BACKENDS = pathlib.Path(__file__).parent, nvrtc.SOURCE.parents[2]
 FLAGS = ["-std=c++17", "-O1", "-ffp-contract=off", "-fno-strict-aliasing", "-Wall", "-Wextra"]
 FLAGS += ["-shared", "-fPIC", "-fvisibility=hidden", "-U_FORTIFY_SOURCE", f"-I{BACKENDS}"]
-if "libasan" in os.environ.get("LD_PRELOAD", ""):
+IS_SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")
+if IS_SANITIZED:
     FLAGS += ["-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     FLAGS += ["-DNTKBATCH_SANITIZE", "-Og"]
+_PLAIN = os.environ | {"LD_PRELOAD": ""}  # The compiler itself is far slower under the sanitizer.
 
 
 @functools.cache
@@ -34,7 +36,9 @@ def built(*arguments):
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            subprocess.run(["g++", *FLAGS, *arguments, "-o", f"{folder}/a.so"], check=True)
+            subprocess.run(
+                ["g++", *FLAGS, *arguments, "-o", f"{folder}/a.so"], check=True, env=_PLAIN
+            )
             os.replace(f"{folder}/a.so", path)
     return path
 
@@ -44,7 +48,8 @@ def _read(path):
 
 
 def _build(variant):
-    macros = variant._replace(listed=2**32 - 1).macros  # One build serves every network.
+    # One build serves every network. Instrumented, it is slow enough to spare rectifiers the wait.
+    macros = variant._replace(listed=2**32 - 1 if variant.listed or not IS_SANITIZED else 0).macros
     return bytes(built(*macros, "-include", f"{HERE}/device.h", "-xc++", str(nvrtc.SOURCE)))
 
 
@@ -56,7 +61,7 @@ def _emulated():
     device = jax.local_devices(backend="cpu")[0]
     handler = compat.ffi.pycapsule(driver.emulated_handler)
     compat.ffi.register_ffi_target(gpu.TARGET, handler, platform="cpu")
-    return gpu.Gpu(device, driver, _build)
+    return gpu.Gpu(device, (0,), driver, "g++, emulated", _build)
 
 
 @contextlib.contextmanager

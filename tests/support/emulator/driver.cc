@@ -29,7 +29,7 @@ namespace {
 using ntkbatch::kWarp;
 using ntkbatch::Launch;
 
-enum Result { kSuccess, kInvalidValue, kNotFound, kDeadlock };
+enum Result { kSuccess, kInvalidValue, kNotFound, kDeadlock, kInvalidContext };
 constexpr unsigned kThreadLimit = 1024, kSharedLimit = 48 << 10, kStackBytes = 1 << 17;
 
 struct Fiber {
@@ -51,7 +51,8 @@ void (*kernel)(Launch);
 const Launch* parameter;
 unsigned launches;
 bool progressed;
-char the_stream;
+char the_stream, the_context;
+thread_local int contexts;  // on this thread's stack of them
 
 [[gnu::noinline, gnu::no_sanitize_address]] void jump_to(Fiber& fiber) {
   __builtin_longjmp(fiber.jump, 1);
@@ -133,6 +134,34 @@ NTKBATCH_EXPORT int cuLibraryGetKernel(void** function, void* module, const char
   return (*function = dlsym(module, name)) ? kSuccess : kNotFound;
 }
 
+NTKBATCH_EXPORT int cuDeviceGet(int* device, int ordinal) {
+  return (*device = ordinal) ? kInvalidValue : kSuccess;
+}
+
+NTKBATCH_EXPORT int cuDevicePrimaryCtxRetain(void** context, int device) {
+  *context = &the_context;
+  return device ? kInvalidValue : kSuccess;
+}
+
+NTKBATCH_EXPORT int cuStreamGetCtx(void* stream, void** context) {
+  *context = &the_context;
+  return stream == &the_stream ? kSuccess : kInvalidValue;
+}
+
+NTKBATCH_EXPORT int cuCtxPushCurrent_v2(void* context) {
+  return context == &the_context && ++contexts ? kSuccess : kInvalidContext;
+}
+
+NTKBATCH_EXPORT int cuCtxPopCurrent_v2(void** context) {
+  *context = &the_context;
+  return contexts-- ? kSuccess : kInvalidContext;
+}
+
+NTKBATCH_EXPORT int cuKernelGetFunction(void** function, void* handle) {
+  *function = handle;
+  return contexts == 1 ? kSuccess : kInvalidContext;
+}
+
 NTKBATCH_EXPORT int cuLaunchKernel(void* function, unsigned blocks, unsigned y, unsigned z,
                                    unsigned threads, unsigned block_y, unsigned block_z,
                                    unsigned shared_bytes, void* stream, void** parameters, void**) {
@@ -156,11 +185,13 @@ NTKBATCH_EXPORT int cuLaunchKernel(void* function, unsigned blocks, unsigned y, 
 
 NTKBATCH_EXPORT int cuMemsetD8Async(void* to, unsigned char value, std::size_t bytes,
                                     void* stream) {
+  if (contexts != 1) return kInvalidContext;
   std::memset(to, value, bytes);
   return stream == &the_stream ? kSuccess : kInvalidValue;
 }
 
 NTKBATCH_EXPORT int cuMemcpyDtoHAsync_v2(void* to, void* from, std::size_t bytes, void* stream) {
+  if (contexts != 1) return kInvalidContext;
   std::memcpy(to, from, bytes);
   return stream == &the_stream ? kSuccess : kInvalidValue;
 }
@@ -170,7 +201,8 @@ NTKBATCH_EXPORT int cuStreamSynchronize(void* stream) {
 }
 
 NTKBATCH_EXPORT int cuGetErrorName(int error, const char** name) {
-  static const char* const kNames[] = {"SUCCESS", "INVALID_VALUE", "NOT_FOUND", "DEADLOCK"};
+  static const char* const kNames[] = {"SUCCESS", "INVALID_VALUE", "NOT_FOUND", "DEADLOCK",
+                                       "INVALID_CONTEXT"};
   *name = kNames[error];
   return kSuccess;
 }

@@ -18,6 +18,9 @@ struct Driver {
   int (*copy_to_host)(void* to, const void* from, std::size_t bytes, void* stream);
   int (*wait)(void* stream);
   int (*error_name)(int error, const char** name);
+  int (*context_of)(void* stream, void** context);
+  int (*push_context)(void* context);
+  int (*pop_context)(void** context);
 };
 
 // The kernels of one variant. They stay loaded for as long as the process lives.
@@ -46,6 +49,14 @@ class Stream {
  public:
   Stream(void* stream, std::uint32_t listed) : stream_(stream), listed_(listed) {
     if (!modules.load()) fault_ = kNotLoaded;
+    // Fills and copies need a current context, which XLA's interface doesn't promise this thread.
+    if (!fault_) check(driver().context_of(stream, &context_));
+    if (!fault_) check(driver().push_context(context_));
+    if (fault_) context_ = nullptr;
+  }
+  Stream(const Stream&) = delete;
+  ~Stream() {
+    if (context_) driver().pop_context(&context_);
   }
 
   const char* fault() const { return fault_; }
@@ -57,7 +68,7 @@ class Stream {
            (module->is_double != is_double || module->ntk != ntk || module->listed != listed_)) {
       module = module->next;
     }
-    if (!module) fault_ = kNotLoaded;
+    if (!module && !fault_) fault_ = kNotLoaded;
     if (fault_) return;
     void* parameters[] = {&parameter};
     check(driver().launch(module->kernels[kernel], blocks, 1, 1, threads, 1, 1, shared_bytes,
@@ -91,7 +102,7 @@ class Stream {
     fault_ = message;
   }
 
-  void* stream_;
+  void *stream_, *context_ = nullptr;
   std::uint32_t listed_;
   const char* fault_ = nullptr;
 };
