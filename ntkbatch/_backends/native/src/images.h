@@ -27,7 +27,7 @@ class Images {
 
   // What a vector of pairs holds while it runs.
   struct PairScratch {
-    Carry<T>* carries;  // one for each output
+    Carry<T>* carries;  // one for each stage
     bool* doubtful;
     V *table1, *table2;  // its lanes' tables, gathered
   };
@@ -42,19 +42,16 @@ class Images {
     const Stage* stages = stages_of(&header_);
     parts_ = header_.wants_ntk ? 3 : 1, kept_ = header_.wants_ntk ? 2 : 1;
     cells_ = Index{stages->in[0]} * stages->in[1], width_ = stages->in[1];
-    for (int s = 0; s < header_.stages; ++s) {
-      tasks_ = most(tasks_, most(OffsetRange(stages[s], kPairs, 0).count,
-                                 OffsetRange(stages[s], kPairs, 1).count));
-    }
-    Index pooled = 0;
-    each_output([&](int, const Index* tensors) { pooled += tensors[0] + tensors[1]; });
+    for (int s = 0; s < header_.stages; ++s) tasks_ = most(tasks_, tasks_of(stages[s], kPairs));
+    Arena carried(nullptr);
+    carve_carries(carried);
     // With many offsets a pair costs far more than copying its tables, so any pairs can share a
     // vector. With one, a vector is one row against a vector of columns.
     gathers_ = tasks_ > 1;
     const bool selves = header_.job == kVariances;
     double pairs = double(sides_.n_rows) * sides_.n_columns / (header_.job == kTriangle ? 2 : 1);
     double vectors = gathers_ ? pairs / kL + 1 : pairs / kL + sides_.n_rows;
-    Index pair_bytes = pooled * kept_ * sizeof(V);
+    Index pair_bytes = carried.bytes();
     if (gathers_ && !selves) pair_bytes += 2 * table_ * sizeof(V);
     Index thread_bytes = (header_.buffers * cells_ + width_) * parts_ * sizeof(V);
 
@@ -64,8 +61,9 @@ class Images {
                              (work > 1 << 14 && vectors < 4 * header_.cores));
     Index worker_bytes = thread_bytes + (together_ ? 0 : pair_bytes);
     Index most_tasks = together_ ? tasks_ : vectors < 1e6 ? Index(vectors) : 1000000;
-    workers_ = workers_for(header_, vectors * work * call.sets,
-                           least(most_tasks, most(2, kAllWorkersBytes / worker_bytes)));
+    Index affordable = most(kAllWorkersBytes, pair_bytes / 2) / worker_bytes;
+    workers_ =
+        workers_for(header_, vectors * work * call.sets, least(most_tasks, most(2, affordable)));
     Index table_bytes = table_ * sizeof(V);
     groups_ =
         clamp(most(kBlockBytes / table_bytes, least(workers_ / 4, (8 << 20) / table_bytes)), 2, 64);
@@ -109,19 +107,32 @@ class Images {
   Region whole(Index set) const { return {set, 0, sides_.n_rows, 0, sides_.n_columns}; }
 
  private:
-  // Calls visit(output, the cells of the two tensors that its stages take turns with).
+  // Calls visit(s, first) for each stage and the first of those that it is joined to.
   template <class Visit>
-  void each_output(Visit visit) const {
+  void each_stage(Visit visit) const {
     const Stage* stages = stages_of(&header_);
-    for (int output = 0, s = 0; output < header_.outputs; ++output) {
-      Index tensors[2] = {0, 0};
-      for (; s < header_.stages && stages[s].output == output; ++s) {
-        OffsetLayout down(stages[s], kPairs, 0), across(stages[s], kPairs, 1);
-        if (!s || stages[s].resumes) continue;
-        tensors[s % 2] = most(tensors[s % 2], down.length() * across.length());
-      }
-      visit(output, tensors);
+    for (int first = 0; first < header_.stages; ++first) {
+      if (stages[first].resumes) continue;
+      int s = first;
+      do visit(s, first);
+      while ((s = stages[s].next));
     }
+  }
+
+  Carry<T>* carve_carries(Arena& arena) const {
+    const Stage* stages = stages_of(&header_);
+    Carry<T>* carries = arena.take<Carry<T>>(header_.stages);
+    each_stage([&](int s, int first) {
+      Carry<T> carry{};
+      if (stages[s].sink == kPool) {
+        const PooledRoom room(stages[s], band_height(header_, first));
+        carry.sums = arena.take<V>(room.cells * kept_), carry.ring = room.ring;
+      } else {
+        carry.totals = arena.take<Total<T>>(kFirstTask + tasks_of(stages[first], kPairs));
+      }
+      if (carries) carries[s] = carry;
+    });
+    return carries;
   }
 
   void carve() {
@@ -144,13 +155,7 @@ class Images {
       if (threads_) threads_[w] = thread;
       if (together_ && w) continue;
       PairScratch scratch;
-      scratch.carries = arena_.take<Carry<T>>(header_.outputs);
-      each_output([&](int output, const Index* tensors) {
-        Carry<T> carry;
-        for (int i = 0; i < 2; ++i) carry.tensors[i] = arena_.take<V>(tensors[i] * kept_);
-        carry.totals = arena_.take<Total<T>>(kFirstTask + tasks_);
-        if (scratches_) scratch.carries[output] = carry;
-      });
+      scratch.carries = carve_carries(arena_);
       scratch.table1 = arena_.take<V>(gathers_ && !selves ? table_ : 0);
       scratch.table2 = arena_.take<V>(gathers_ && !selves ? table_ : 0);
       scratch.doubtful = arena_.take<bool>(1);
@@ -200,8 +205,9 @@ class Images {
       table[kPeakPlace] = peak + fault;
 
       bool selves = header_.job == kVariances;
-      const Total<T>& result =
-          run_stages<false, false>({table->lanes(), table}, table, team, worker)->totals[kMean];
+      const Carry<T>* carries =
+          run_stages<false, false>({table->lanes(), table}, table, team, worker);
+      const Total<T>& result = carries[header_.stages - 1].totals[kMean];
       for (Index lane = 0; selves && lane < live; ++lane) {
         sides_.nngp[set_ * sides_.matrix_size + start + lane] =
             result.k.v[0][lane] + fault.v[0][lane] + *faults_;
@@ -231,8 +237,11 @@ class Images {
         if (header_.job == kTriangle) out[j * sides_.row_stride + i] = values.v[0][lane];
       }
     };
-    for (int output = 0; output < header_.outputs; ++output) {
-      const Total<T>& result = carries[output].totals[kMean];
+    const Stage* stages = stages_of(&header_);
+    for (int s = 0; s < header_.stages; ++s) {
+      const int output = stages[s].output;
+      if (s + 1 < header_.stages && stages[s + 1].output == output) continue;
+      const Total<T>& result = carries[s].totals[kMean];
       Index at = (set_ * header_.outputs + output) * sides_.matrix_size;
       if (sides_.nngp) write(result.k + (fault + faults_[output]), sides_.nngp + at);
       if (sides_.ntk) write(result.t + (fault + faults_[output]), sides_.ntk + at);

@@ -1,16 +1,11 @@
 // How a stage ends: the images of its offsets are summed into a pooled tensor, or into one mean.
 #pragma once
 
+#include "bands.h"
 #include "image_steps.h"
 
 namespace ntkbatch {
 namespace {
-
-// Where a tensor keeps the image of one offset, whose cells follow each other.
-inline Index place(const OffsetLayout& down, const OffsetLayout& across, Index i, Index j) {
-  Index height = down.n - magnitude(i) * down.spacing;
-  return down.start(i) * across.length() + height * across.start(j);
-}
 
 template <class T, bool Ntk>
 struct Sinks {
@@ -86,7 +81,7 @@ struct Sinks {
 
   // Adds one offset's image to the sums of every output offset that it touches.
   static void pool(const Stage& stage, Pass pass, const One* image, Index stride, const Span& v,
-                   const Span& h, V* output) {
+                   const Span& h, V* output, Index ring = 0) {
     const OffsetLayout layouts[2] = {{(&stage)[1], pass, 0}, {(&stage)[1], pass, 1}};
     Index low[2], high[2];
     for (int axis = 0; axis < 2; ++axis) {
@@ -100,7 +95,7 @@ struct Sinks {
       for (Index b = low[1]; b <= high[1]; ++b) {
         const Overlap across(stage.pool[1], h, b * layouts[1].spacing);
         add_windows(image, stride, down, across,
-                    output + place(layouts[0], layouts[1], a, b) * kKept);
+                    output + place(layouts[0], layouts[1], a, b, ring) * kKept);
       }
     }
   }

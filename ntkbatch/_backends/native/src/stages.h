@@ -1,4 +1,4 @@
-// One vector of pairs through a convolutional network: stage by stage, and offset by offset.
+// One vector of pairs through a convolutional network: band by band, and offset by offset.
 #pragma once
 
 #include "sinks.h"
@@ -13,15 +13,21 @@ struct ThreadBuffers {
   Pack<T>* line;
 };
 
-// The places in `Carry::totals`: the last mean, then the parts of the next.
+// The places in `Carry::totals`: the mean, then its parts.
 enum Part { kMean, kRecorded, kFirstTask };
 
-// What one vector of pairs needs between the stages that lead to one output.
+// What the sink of one stage leaves for the next, for one vector of pairs.
 template <class T>
 struct Carry {
-  Pack<T>* tensors[2];  // the sums of the last pool, and of the next
-  Total<T>* totals;
+  Pack<T>* sums;     // of a pool, laid out by `place`
+  Index ring;        // 0 if all of those are held
+  Total<T>* totals;  // of a mean
 };
+
+// The most tasks that a band of this stage has. Each adds up its own part of a mean.
+inline Index tasks_of(const Stage& stage, Pass pass) {
+  return most(OffsetRange(stage, pass, 0).count, OffsetRange(stage, pass, 1).count);
+}
 
 inline bool reaches(const std::int32_t* reach, const Index* offset) {
   return magnitude(offset[0]) <= reach[0] && magnitude(offset[1]) <= reach[1];
@@ -39,12 +45,12 @@ class Stages {
   const Factors<T>* factors;
   Tables<T, OneRow> table;
   Pass pass;
-  V* record_in;  // the table to fill, if both sides are the same examples
-  const Carry<T>* carries;
-  bool* doubtful;  // set if an angle that a Relu reads may have been lost to rounding
+  V* record_in;             // the table to fill, if both sides are the same examples
+  const Carry<T>* carries;  // one for each stage
+  bool* doubtful;           // set if an angle that a Relu reads may have been lost to rounding
   const ThreadBuffers<T>* threads;
 
-  // Leaves each output's K and T as its carry's mean. The team shares the offsets; with none,
+  // Leaves each output's K and T as its last stage's mean. The team shares the offsets; with none,
   // `worker` takes them all.
   void run(Team* team, int worker) const {
     const Stage* stages = stages_of(&header);
@@ -55,12 +61,9 @@ class Stages {
       differ = difference();
       break;
     }
-    for (int s = 0; s < header.stages; ++s) {
-      if (!stages[s].resumes && stages[s].reach[pass][0] >= 0) run_joined(s, differ, team, worker);
-    }
+    run_levels(0, {0, stages->reach[pass][0] + 1}, differ, team, worker);
   }
 
- private:
   // Zero in the lanes whose two examples are equal.
   V difference() const {
     const Stage& stage = *stages_of(&header);
@@ -97,61 +100,90 @@ class Stages {
     while ((s = stages_of(&header)[s].next));
   }
 
-  // Where stage `s` leaves its pooled sums, or null if no stage reads any.
-  V* pooled_by(int s) const {
-    const Stage& stage = stages_of(&header)[s];
-    if (stage.sink != kPool || (&stage)[1].reach[pass][0] < 0) return nullptr;
-    return carries[stage.output].tensors[(s + 1) % 2];
+  // Whether a stage reads what the sink of stage `s` leaves.
+  bool is_read(int s) const {
+    const Stage* stages = stages_of(&header);
+    return s + 1 < header.stages && !stages[s + 1].resumes && stages[s + 1].reach[pass][0] >= 0;
   }
 
-  void run_joined(int first, const V& differ, Team* team, int worker) const {
+  // Takes `levels` through joined stages, and whatever that completes through the later ones.
+  void run_levels(int first, const Band& levels, const V& differ, Team* team, int worker) const {
     const Stage& head = stages_of(&header)[first];
-    const OffsetRange offsets[2] = {{head, pass, 0}, {head, pass, 1}};
+    const Index height = band_height(header, first);
+    for (Index level = levels.first; level < levels.end; level += height) {
+      const Band band{level, least(level + height, levels.end)};
+      each_joined(first, [&](int s, const Stage&) { clear_sink(head, s, band, team, worker); });
+      run_band(first, band, differ, team, worker);
+      each_joined(first, [&](int s, const Stage& stage) {
+        Band next{0, 1};
+        if (stage.sink == kPool) {
+          next = PoolLevels(stage, pass).completed(band);
+        } else if (band.end > head.reach[pass][0]) {
+          Total<T>* totals = carries[s].totals;
+          totals[kMean] = totals[kRecorded];
+          for (Index i = 0; i < tasks_of(head, pass); ++i) totals[kMean] += totals[kFirstTask + i];
+        } else {
+          return;
+        }
+        if (is_read(s)) run_levels(s + 1, next, differ, team, worker);
+      });
+    }
+  }
+
+  // Zeroes the sums that `band` is the first to add to.
+  void clear_sink(const Stage& head, int s, const Band& band, Team* team, int worker) const {
+    const Stage& stage = stages_of(&header)[s];
+    const Carry<T>& carry = carries[s];
+    if (stage.sink != kPool) {
+      for (Index i = kRecorded; !band.first && i < kFirstTask + tasks_of(head, pass); ++i) {
+        carry.totals[i] = {};
+      }
+      return;
+    }
+    const Band begun = PoolLevels(stage, pass).begun(band);
+    if (!is_read(s) || begun.first == begun.end) return;
+    const OffsetLayout down((&stage)[1], pass, 0), across((&stage)[1], pass, 1);
+    const BandOffsets rows(begun);
+    for_each(team, worker, rows.count, [&](Index i, int) {
+      V* sums = carry.sums + place(down, across, rows[i], -across.reach, carry.ring) * kKept;
+      Index cells = (down.n - magnitude(rows[i]) * down.spacing) * across.length();
+      for (Index j = 0; j < cells * kKept; ++j) sums[j] = T(0);
+    });
+  }
+
+  void run_band(int first, const Band& band, const V& differ, Team* team, int worker) const {
+    const Stage& head = stages_of(&header)[first];
+    const BandOffsets offsets[2] = {
+        head.cyclic[0] ? BandOffsets(OffsetRange(head, pass, 0)) : BandOffsets(band),
+        BandOffsets(OffsetRange(head, pass, 1))};
     const int outer = offsets[0].count < offsets[1].count, inner = 1 - outer;
     const Index tasks = offsets[outer].count;
 
     // Offsets whose pooled sums meet go to different rounds, so no two threads add to one cell.
     Index rounds = 1;
     each_joined(first, [&](int s, const Stage& stage) {
-      for (Index i = kRecorded; stage.sink != kPool && i < kFirstTask + tasks; ++i) {
-        carries[stage.output].totals[i] = {};
-      }
-      V* output = pooled_by(s);
-      if (!output) return;
-      Index cells =
-          OffsetLayout((&stage)[1], pass, 0).length() * OffsetLayout((&stage)[1], pass, 1).length();
-      for_each(team, worker, team ? 8 : 1, [&](Index part, int) {
-        Index parts = team ? 8 : 1, end = (part + 1) * cells / parts * kKept;
-        for (Index i = part * cells / parts * kKept; i < end; ++i) output[i] = T(0);
-      });
+      if (stage.sink != kPool || !is_read(s)) return;
       rounds = most(rounds, least(2 * stage.pool[outer].size - 1, tasks));
     });
     while (head.cyclic[outer] && tasks % rounds) ++rounds;
 
     const Index zero[2] = {0, 0};
     // The other offsets read what this one records.
-    if (record_in) run_offset(first, zero, differ, worker, record_in, kRecorded);
+    if (record_in && !band.first) run_offset(first, zero, differ, worker, record_in, kRecorded);
     for (Index round = 0; round < rounds; ++round) {
       Index count = ceil_div(tasks - round, rounds);
       for_each(team, worker, count, [&](Index task, int w) {
         // From the middle outwards: the largest images first, so that the threads end together.
         Index rank = (count - 1) / 2 + (task % 2 ? (task + 1) / 2 : -task / 2), offset[2];
-        Index row = round + rank * rounds;
-        offset[outer] = offsets[outer].first + row;
+        Index part = round + rank * rounds;
+        offset[outer] = offsets[outer][part];
         for (Index i = 0; i < offsets[inner].count; ++i) {
-          offset[inner] = offsets[inner].first + i;
+          offset[inner] = offsets[inner][i];
           if (record_in && !offset[0] && !offset[1]) continue;
-          run_offset(first, offset, differ, w, nullptr, kFirstTask + row);
+          run_offset(first, offset, differ, w, nullptr, kFirstTask + part);
         }
       });
     }
-    each_joined(first, [&](int, const Stage& stage) {
-      if (stage.sink == kPool) return;
-      Total<T>* totals = carries[stage.output].totals;
-      Total<T> total = totals[kRecorded];
-      for (Index task = 0; task < tasks; ++task) total += totals[kFirstTask + task];
-      totals[kMean] = total;
-    });
   }
 
   // Takes one offset through joined stages and into their sinks. Means are added up in `part`.
@@ -170,23 +202,23 @@ class Stages {
       Extent y(stage.pool[0].in, offset[0], stage.cyclic[0]);
       Extent x(stage.pool[1].in, offset[1], stage.cyclic[1]);
       if (stage.sink != kPool) {
-        Sinks<T, Ntk>::add_up(image, y.length * x.length, carries[stage.output].totals[part]);
-      } else if (V* output = pooled_by(s)) {
+        Sinks<T, Ntk>::add_up(image, y.length * x.length, carries[s].totals[part]);
+      } else if (is_read(s)) {
         for (const Span& v : y) {
           for (const Span& h : x)
             Sinks<T, Ntk>::pool(stage, pass, image + v.start * x.length + h.start, x.length, v, h,
-                                output);
+                                carries[s].sums, carries[s].ring);
         }
       }
     });
   }
 
+  // The input of stage `s` at one offset: from the examples, or from the carry before it.
   void load(int s, const Index* offset, const V& differ, One* image, V* record) const {
     const Stage& stage = stages_of(&header)[s];
     if (s && (&stage)[-1].sink != kPool) {
       V margin = T(0);
-      *image =
-          mean_cell<Ntk>(stage, carries[stage.output].totals[kMean], table, differ, record, margin);
+      *image = mean_cell<Ntk>(stage, carries[s - 1].totals[kMean], table, differ, record, margin);
       return doubt(stage, differ, margin);
     }
     Extent y(stage.in[0], offset[0] * stage.spacing[0], stage.cyclic[0]);
@@ -209,6 +241,7 @@ class Stages {
     }
   }
 
+ private:
   // Grey and colour images have their few channels unrolled; 0 stands for any number.
   template <int Channels>
   void load_input(const Stage& stage, const Span& v, const Span& h, One* cells,
@@ -241,8 +274,9 @@ class Stages {
                    Index stride) const {
     const Stage &stage = stages_of(&header)[s], &before = (&stage)[-1];
     OffsetLayout down(stage, pass, 0), across(stage, pass, 1);
-    const V* from = carries[stage.output].tensors[s % 2];
-    from += place(down, across, v.offset / down.spacing, h.offset / across.spacing) * kKept;
+    const V* from = carries[s - 1].sums;
+    from += kKept * place(down, across, v.offset / down.spacing, h.offset / across.spacing,
+                          carries[s - 1].ring);
     auto weight = [&](int axis, const Span& span, Index i) {
       const Slide& slide = before.pool[axis];
       if (!before.normalize_edges) return T(1);
