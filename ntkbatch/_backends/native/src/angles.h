@@ -48,7 +48,7 @@ constexpr double kPi = 3.14159265358979323846;
 template <class T, class P>
 NTKBATCH_INLINE P arcsine(const P& y, const P& x) {
   constexpr T kSwitch = 0.7;
-  constexpr Series<T> kSeries;
+  constexpr Series<T> kSeries{};
   P size = abs(y);
   P series = polynomial(kSeries.angle, if_less(size, kSwitch, T(4) * y * y, x));
   P far = fma(-quick_sqrt(x), series, T(kPi / 2));

@@ -111,7 +111,7 @@ NTKBATCH_SHARED void prepare_step(const Header* header, const Step& step, const 
       b_var > 0 || (ntk_bias == 0 && (w_var > 0 ? vanishing.of_inputs(step) : ntk_gain == 0));
   f.rule = kLinearRule;
   if (step.activation == kRelu) {
-    constexpr Series<T> series;
+    constexpr Series<T> series{};
     double a = parameters[0], b = parameters[1], mean = (a * a + b * b) / 2;
     double m_pi = mean > 0 ? (a - b) * (a - b) / (2 * mean) : 0, m = m_pi / kPi;
     for (unsigned i = 0; i < sizeof f.angle / sizeof(T); ++i) {
