@@ -15,9 +15,9 @@ class Plan:
         strategy: "whole", "jit-of-batch", "jit-before-batch" or "batch-only".
         tile: The numbers of examples of `x1` and of `x2` in one tile.
         peak_bytes: The most that the call holds on one device, scratch and result together.
-        backend: What computes a tile: "native", "xla" or "reference", or "python" for a function
-            that JAX cannot trace. It is "native+reference" or "xla+reference" for a network of
-            which only a part is fused, while the reference rules compute the other layers.
+        backend: What computes a tile: "native", "cuda", "xla" or "reference", or "python" for a
+            function that JAX cannot trace. It is "native+reference" or "xla+reference" for a
+            network of which only a part is fused, while the reference rules compute the rest.
         reason: The numbers that decided the strategy, the tile and the backend.
         memory_limit: The bytes that the call was allowed on each device.
         scratch_bytes: The part of `peak_bytes` that is freed when the call ends.

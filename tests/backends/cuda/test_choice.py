@@ -2,6 +2,7 @@
 
 import functools
 import types
+from unittest import mock
 
 import jax
 import numpy as np
@@ -90,6 +91,28 @@ def test_gpus_that_are_declined(monkeypatch, capabilities, words):
     devices = [types.SimpleNamespace(compute_capability=each) for each in capabilities]
     monkeypatch.setattr(jax, "local_devices", lambda backend: devices)
     assert words in FIND()
+
+
+@pytest.mark.parametrize("version", [11080, 12040, 13000])
+def test_the_driver_decides_the_compiler(monkeypatch, version):
+    def tell(pointer):
+        pointer._obj.value = version
+
+    devices = [
+        types.SimpleNamespace(compute_capability="12.0", local_hardware_id=i) for i in (2, 3)
+    ]
+    monkeypatch.setattr(jax, "local_devices", lambda backend: devices)
+    monkeypatch.setattr(gpu, "ctypes", mock.Mock(CDLL=lambda name: {"cuDriverGetVersion": tell}))
+    monkeypatch.setattr(gpu, "nvrtc", compilers := mock.Mock(OLDEST_CUDA=12))
+    monkeypatch.setattr(gpu.compat.ffi, "register_ffi_target", mock.Mock())
+    found = FIND()
+    if version < 12000:
+        assert "a driver for CUDA 12 or later" in found
+        return
+    assert found.ordinals == (2, 3)
+    found.build(variant := gpu.Variant(0, 1, 0))
+    compilers.load.assert_called_once_with(version // 1000)
+    compilers.build.assert_called_once_with(compilers.load.return_value, variant.macros, 120)
 
 
 @pytest.mark.parametrize(

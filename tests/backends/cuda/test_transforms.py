@@ -1,6 +1,7 @@
 """`backend="cuda"` as users call it."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -81,7 +82,10 @@ def test_xla_counts_the_scratch_and_it_stops_growing():
     def scratch(n):
         x = jax.ShapeDtypeStruct((n, *X.shape[1:]), np.float32)
         kernel = functools.partial(network(1.0).kernel_fn, get="ntk", backend="cuda")
-        return program_bytes(kernel, x, x) - 4 * n * n
+        # Some versions of XLA also copy the result, so the scratch is read off the call.
+        call = re.search(rf"@{gpu.TARGET}.*<(\d+)xui8>", jax.jit(kernel).lower(x, x).as_text())
+        assert program_bytes(kernel, x, x) >= int(call[1]) + 4 * n * n
+        return int(call[1])
 
     few, many, more = map(scratch, (4, 2048, 4096))
     assert few < 2**16 < 2**20 < many == more
