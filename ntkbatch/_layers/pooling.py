@@ -222,7 +222,7 @@ class GlobalSumPool(GlobalPool):
     _averages = False
 
     def _lower(self, k: KernelState) -> ops.Program:
-        return ops.GlobalAvgPool(), ops.scaling(float(math.prod(k.spatial)))
+        return ops.GlobalAvgPool(skips_hidden=False), ops.scaling(float(math.prod(k.spatial)))
 
 
 class Flatten(Unary):

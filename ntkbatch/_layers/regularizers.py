@@ -1,5 +1,6 @@
 """LayerNorm and Dropout."""
 
+import math
 from collections.abc import Sequence
 
 import jax
@@ -116,6 +117,12 @@ class LayerNorm(Axial):
         result = k.replace(**changes)
         return result.with_examples_mixed() if 0 in axes else result
 
+    def _lower(self, k: KernelState) -> ops.Op | str:
+        others = {*self._axes(len(k.shape1), k.who)} - {k.channel_axis}
+        if others and others != {*covariance.spatial_axes(k)}:
+            return "has a fused form only over the channels, alone or with all positions"
+        return ops.Normalize(math.sqrt(self.eps), over_positions=bool(others))
+
     def _rescaled(self, item: Scaled, place: str) -> Scaled:
         if item.k.is_dry:
             return item.holding(self._kernel(item.k, place))
@@ -199,4 +206,4 @@ class Dropout(Unary):
         return k.replace(**changes, same=same)
 
     def _lower(self, k: KernelState) -> ops.Program | str:
-        return () if self.mode == "test" else "has no fused form"
+        return () if self.mode == "test" else (ops.Dropout(self.rate),)

@@ -20,7 +20,7 @@ from ntkbatch._network.options import KernelOptions
 from ntkbatch._network.rule import Chain
 from ntkbatch._network.state import Context, KernelState, Scaled, States
 from ntkbatch._network.static_function import StaticFunction
-from ntkbatch._program import ops, units
+from ntkbatch._program import masking, ops, structure, units
 
 # For a call that is not compiled as a whole.
 _COMPILED_ALONE = (
@@ -50,6 +50,8 @@ def evaluate(
         b, mask2 = (None, None) if second is None else read(k, second)
         b = None if second is first else b
         equal, head = input_state.equal_sets(a, b), program
+        if lowering.traits.compares_sets:
+            equal &= input_state.equal_masks(mask1, mask2)
         if in_units and rest:
             scale, a, b = units.of_inputs(a, b)
             if program:
@@ -57,12 +59,17 @@ def evaluate(
             scales.append(scale)
         elif in_units:  # The backend keeps to the range, and this last step leaves the units.
             head = (*program, ops.scaling(1.0))
-        if fused:
-            k = _fused(head, a, b, fused, lowering.platform, options, bool(rest))
-        else:
+        if not fused:
             k = input_state.from_arrays(k, a, b, options.ntk)
+            k = k.replace(x1_is_x2=equal, cov2=k.cov1 if second is first else k.cov2)
+            return input_state.parted_by_masks(input_state.with_masks(k, mask1, mask2))
+        shown = jax.tree.map(lambda m: ~input_state.channels_last(m, k).all(-1), (mask1, mask2))
+        if fused.masks:
+            a = fused.masks.attached(a, shown[0])
+            b = None if b is None else fused.masks.attached(b, shown[1])
+        k = _fused(head, a, b, equal, fused, lowering.platform, options, bool(rest))
         k = k.replace(x1_is_x2=equal, cov2=k.cov1 if second is first else k.cov2)
-        return input_state.parted_by_masks(input_state.with_masks(k, mask1, mask2))
+        return _without_hidden(k, fused.masks, *shown) if fused.masks else k
 
     def read(k: KernelState, x: Examples) -> tuple[Array, Array | None]:
         values, mask = masks.split(jnp.asarray(x), keywords["mask_constant"])
@@ -122,6 +129,7 @@ def _fused(
     program: ops.Program,
     x1: Array,
     x2: Array | None,
+    equal: Array,
     fused: Fused,
     platform: str,
     options: KernelOptions,
@@ -134,16 +142,47 @@ def _fused(
         for part in staleness.static_parts(jax.tree.structure(program))
     )
     kernels, variances = (
-        functools.partial(function, program, backend=fused.backend, platform=platform)
+        functools.partial(function, backend=fused.backend, platform=platform)
         for function in (_COMPILED_ALONE if is_kept else plain)
     )
 
     def within(x: Array) -> Array:
-        return variances(x) if fused.output.diagonal_batch else kernels(x, None, ntk=False)[0]
+        if fused.output.diagonal_batch:
+            return variances(program, x)
+        return kernels(program, x, None, ntk=False)[0]
 
-    nngp, ntk = kernels(x1, x2, ntk=options.ntk)
+    between = program if x2 is None else structure.between_sets(program, equal)
+    nngp, ntk = kernels(between, x1, x2, ntk=options.ntk)
     k = fused.output.replace(nngp=nngp, ntk=ntk)
     if not (goes_on or {"cov1", "cov2"} & {*options.fields}):
         return k
     cov1, cov2 = jax.tree.map(within, (x1, x2))
-    return k.replace(cov1=cov1, cov2=cov2, same=sameness.same_examples(x1, x2))
+    same = sameness.same_examples(x1, x2)
+    if structure.drops(program):
+        same &= jnp.eye(*same.shape, dtype=bool) & equal
+    return k.replace(cov1=cov1, cov2=cov2, same=same)
+
+
+def _without_hidden(
+    k: KernelState, layout: masking.Masks, shown1: Array, shown2: Array | None
+) -> KernelState:
+    """The fused state with its masks, and with zeros for the examples that are wholly hidden."""
+    first, other = jax.tree.map(layout.hidden_examples, (shown1, shown2))
+    second = first if other is None else other
+
+    def zeroed(matrix: Array | None, rows: Array, columns: Array) -> Array | None:
+        if matrix is None:
+            return None
+        hidden = rows if matrix.ndim == 1 else rows[:, :, None] | columns[:, None]
+        return jnp.where(hidden if matrix.ndim == 3 else hidden[-1], 0, matrix)
+
+    mask1, mask2 = jax.tree.map(lambda h: jnp.expand_dims(h[-1], k.channel_axis), (first, other))
+    return k.replace(
+        nngp=zeroed(k.nngp, first, second),
+        ntk=zeroed(k.ntk, first, second),
+        cov1=zeroed(k.cov1, first, first),
+        cov2=zeroed(k.cov2, second, second),
+        same=None if k.same is None else k.same & (first[-1][:, None] == second[-1][None]),
+        mask1=mask1,
+        mask2=mask2,
+    )

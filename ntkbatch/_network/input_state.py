@@ -22,13 +22,18 @@ def equal_sets(x1: Array, x2: Array | None) -> Array:
     return sameness.same_set(x1, x2)
 
 
+def equal_masks(mask1: Array | None, mask2: Array | None) -> Array | bool:
+    """False if two sets that may be equal hide different entries."""
+    if mask1 is None or mask2 is None or not symbolic.may_equal(mask1.shape, mask2.shape):
+        return True
+    return jnp.all(jnp.equal(*symbolic.common(mask1, mask2)[1:]))
+
+
 def compared_as_a_whole(states: States) -> States:
     """Two sets are equal only if they are so in every input, and in what is hidden."""
     equal = jnp.asarray(True)
     for k in jax.tree.leaves(states):
-        equal &= k.x1_is_x2
-        if k.mask2 is not None and symbolic.may_equal(k.mask1.shape, k.mask2.shape):
-            equal &= jnp.all(jnp.equal(*symbolic.common(k.mask1, k.mask2)[1:]))
+        equal &= k.x1_is_x2 & equal_masks(k.mask1, k.mask2)
     return jax.tree.map(lambda k: k.replace(x1_is_x2=equal), states)
 
 

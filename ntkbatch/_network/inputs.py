@@ -107,8 +107,6 @@ def describe(x1: Examples, x2: Examples | None, options: KernelOptions) -> State
         states = [_describe_arrays(a.shape, b.shape, options) for a, b in pairs]
         if len(states) > 1:
             states = [k.replace(program="the network has several inputs") for k in states]
-        if options.keywords["mask_constant"] is not None:
-            states = [k.replace(program="the inputs are masked") for k in states]
     return jax.tree.unflatten(structure, [k.replace(context=context) for k in states])
 
 

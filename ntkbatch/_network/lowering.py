@@ -11,7 +11,7 @@ from ntkbatch._core.traits import Traits
 from ntkbatch._network.options import BACKEND_NAMES, KernelOptions
 from ntkbatch._network.rule import Chain, KernelRule
 from ntkbatch._network.state import KernelState, States
-from ntkbatch._program import ops, units
+from ntkbatch._program import masking, ops, units
 from ntkbatch._program.packing import PackedProgram
 from ntkbatch._runtime.devices import has_float64
 
@@ -23,6 +23,7 @@ class Fused(NamedTuple):
     count: int  # type: ignore[assignment]
     output: KernelState
     """The dry state after them."""
+    masks: masking.Masks | None
 
 
 class Lowering(NamedTuple):
@@ -66,13 +67,12 @@ def choose(layer: KernelRule, sources: States, options: KernelOptions, platform:
         reason = f"The reference rules run, because {obstacle}."
         return Lowering(facts._replace(reason=reason), platform, sources)
 
-    shape = (*source.spatial, source.shape1[source.channel_axis])
-    workload = Workload(shape, options.dtype, platform, options.ntk)
     # Nearly all the work lies before the spatial axes go, so a faster backend for that part wins.
     counts = [max(readouts), *[min(readouts)] * (asked == "auto" and bool(source.spatial))]
-    choices = {n: dispatch.choose(readouts[n][1], workload, asked) for n in dict.fromkeys(counts)}
+    heads = {n: _head(readouts[n][1], source, options, platform) for n in dict.fromkeys(counts)}
+    choices = {n: dispatch.choose(*heads[n][:2], asked) for n in heads}
     count = min(choices, key=lambda n: BACKEND_NAMES.index(choices[n].backend.name))
-    (backend, reason), (output, program), suffix = choices[count], readouts[count], ""
+    (backend, reason), (program, workload, masks), suffix = choices[count], heads[count], ""
     if count < len(chain):
         step, place = chain[count]
         reason = f"The reference rules run from {step._at(place)} on. Before it: {reason}"
@@ -87,7 +87,21 @@ def choose(layer: KernelRule, sources: States, options: KernelOptions, platform:
         traits = traits._replace(pair_seconds=seconds, lanes=lanes, blocked=True)
     if 0 in source.shape1 + source.shape2:  # No pairs: only shapes are left to compute.
         return Lowering(traits, platform, sources)
-    return Lowering(traits, platform, sources, Fused(backend.name, count, output))
+    return Lowering(
+        traits, platform, sources, Fused(backend.name, count, readouts[count][0], masks)
+    )
+
+
+def _head(
+    program: ops.Program, source: KernelState, options: KernelOptions, platform: str
+) -> tuple[ops.Program, Workload, masking.Masks | None]:
+    """What a backend would be given for the fused layers."""
+    masks, channels = None, source.shape1[source.channel_axis]
+    if source.is_masked:
+        program, masks = masking.with_masks(program, source.spatial)
+        channels += len(masks.planes)
+    shape = (*source.spatial, channels)
+    return program, Workload(shape, options.dtype, platform, options.ntk), masks
 
 
 def program_of(head: Chain, sources: States, dtype: np.dtype, in_units: bool) -> PackedProgram:
@@ -96,8 +110,11 @@ def program_of(head: Chain, sources: States, dtype: np.dtype, in_units: bool) ->
     for step, place in head:
         states = step._kernel(states, place)
     assert isinstance(states, KernelState) and not isinstance(states.program, str)
-    program = (units.with_conversions if in_units else units.squared)(states.program)
-    return PackedProgram(program, jax.tree.leaves(sources)[0].spatial, dtype)
+    program, spatial = states.program, jax.tree.leaves(sources)[0].spatial
+    if states.is_masked:
+        program, _ = masking.with_masks(program, spatial)
+    program = (units.with_conversions if in_units else units.squared)(program)
+    return PackedProgram(program, spatial, dtype)
 
 
 def _dry_run(
@@ -126,4 +143,6 @@ def _why_not_fused(states: States) -> str | None:
         return "the output has spatial axes (end the network with Flatten or GlobalAvgPool)"
     if not any(isinstance(op, ops.Affine | ops.Sum) for op in states.program):
         return "the network has no Dense or Conv to fuse"
+    if states.is_masked_by_channel:
+        return f"the mask after {states.origin} differs by channel (end the network with Dense)"
     return None

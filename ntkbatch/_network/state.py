@@ -105,6 +105,17 @@ class KernelState(Kernel):
         return self.is_gaussian or self.centred
 
     @property
+    def is_masked(self) -> bool:
+        """In a dry run from arrays: whether some of their entries may be hidden."""
+        return self.context.keywords.get("mask_constant") is not None
+
+    @property
+    def is_masked_by_channel(self) -> bool:
+        """Likewise, whether the mask may have more than one channel."""
+        uneven = bool(self.weights & {RAW, UNEVEN})
+        return self.is_masked and uneven and self.shape1[self.channel_axis] > 1
+
+    @property
     def is_square(self) -> bool:
         """Whether x1 and x2 have the same spatial sizes."""
         return all(self.shape1[axis] == self.shape2[axis] for axis in covariance.spatial_axes(self))

@@ -123,6 +123,8 @@ class Unary(Layer):
             return self._filled(k.replace(who=who), static)
         if not isinstance(k.program, str):
             op = self._lower(k)
+            if self._reads_mask and k.is_masked_by_channel:
+                op = "may get positions that are hidden in only some of their channels"
             steps = op if isinstance(op, tuple) else (op,)
             static["program"] = f"{who} {op}" if isinstance(op, str) else (*k.program, *steps)
         return k.replace(**static)

@@ -149,9 +149,57 @@ class AvgPool(Op):
 class GlobalAvgPool(Op):
     """The mean over all pairs of positions."""
 
+    skips_hidden: bool
+    """Whether `masking.py` is to make it the mean over the visible ones."""
+
+    def __init__(self, skips_hidden: bool = True) -> None:
+        self._set(skips_hidden=skips_hidden)
+
 
 class Flatten(Op):
     """The mean over pairs of equal positions."""
+
+
+class Normalize(Op):
+    """K' = s1 s2 K and T' = s1 s2 T, with s = gain / sqrt(q + floor^2), or 0 if that root is.
+
+    q is the variance at the position, or its mean `over_positions`.
+    """
+
+    _children = ("floor", "gain")
+    floor: ArrayLike
+    gain: ArrayLike
+    over_positions: bool
+
+    def __init__(self, floor: ArrayLike, over_positions: bool, gain: ArrayLike = 1.0) -> None:
+        self._set(floor=floor, gain=gain, over_positions=over_positions)
+
+
+class Mask(Op):
+    """K' = s1 s2 K and T' = s1 s2 T, with an s >= 0 that is given for each example and position.
+
+    The last channels of the input hold these factors, and are no part of its kernel. `channel`
+    counts among those. An image that has shrunk to P positions reads the first P, row by row.
+    """
+
+    channel: int
+
+    def __init__(self, channel: int) -> None:
+        self._set(channel=channel)
+
+
+class Dropout(Op):
+    """Divides the variances by `rate`, and K and T too where an output meets itself.
+
+    That is at equal positions of the pairs (i, i), if `one_set` is 1, and nowhere if it is 0.
+    """
+
+    _children = ("rate", "one_set")
+    rate: ArrayLike
+    one_set: ArrayLike
+
+    def __init__(self, rate: ArrayLike, one_set: ArrayLike = 1.0) -> None:
+        self._set(rate=rate, one_set=one_set)
 
 
 class Sum(Op):

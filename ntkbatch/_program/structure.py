@@ -39,16 +39,36 @@ def pools(program: Program, tails: bool = True) -> bool:
     return any(isinstance(op, ops.AvgPool | ops.GlobalAvgPool) for op in walk(program, tails))
 
 
+def mask_channels(program: Program) -> int:
+    """How many of the input's last channels hold the factors of masks."""
+    return max((op.channel + 1 for op in walk(program) if isinstance(op, ops.Mask)), default=0)
+
+
+def drops(program: Program) -> bool:
+    return any(isinstance(op, ops.Dropout) for op in walk(program))
+
+
+def between_sets(program: Program, equal: ArrayLike) -> Program:
+    """`program` for two sets, which its Dropouts are told are `equal` as a whole or not."""
+
+    def told(op: object) -> object:
+        if not isinstance(op, ops.Dropout):
+            return op
+        return op._replace(one_set=jnp.where(equal, op.one_set, 0))
+
+    return jax.tree.map(told, program, is_leaf=lambda op: isinstance(op, ops.Dropout))
+
+
 def last_pool(program: Program) -> int:
     """The index of the last operation that pools, or -1."""
     return next((i for i in reversed(range(len(program))) if pools(program[i : i + 1])), -1)
 
 
 def activates_after_pool(program: Program) -> bool:
-    """Whether an activation may read variances that a pool has made."""
-    pooled = False
+    """Whether an activation, or a `Normalize`, may read variances that a pool has made."""
+    pooled, readers = False, ops.ABRelu | ops.Erf | ops.Pointwise | ops.Normalize
     for op in program:
-        activates = any(isinstance(o, ops.ABRelu | ops.Erf | ops.Pointwise) for o in walk((op,)))
+        activates = any(isinstance(o, readers) for o in walk((op,)))
         pooled = pooled or pools((op,), tails=False)
         if pooled and activates:
             return True

@@ -38,8 +38,8 @@ class Step(NamedTuple):
     inner: int = ONE
     """The gain is (slope1^2 + slope2^2) inner^2, times 2^`shift`."""
     shift: int = 0
-    saturates: bool = False
-    """Whether inner^2 times the variance counts as 1 at most."""
+    saturates: int = 0
+    """If not 0, inner^2 times the variance counts as 1 at most. With -1 it is 1 / inner^2."""
     loss: int = 0
     """What padding adds to the two large levels."""
     bias: int = ZERO
@@ -125,7 +125,11 @@ class Table:
             case ops.Erf():
                 a, b, c = at(op.a, op.b, op.c)
                 changes = {a: Change(0, 0, -1, -1), b: Change(0, 1, 0, 1), c: Change(0, 0, -1)}
-                return self._add(Step(k.row, slope1=a, inner=b, saturates=True, bias=c), k, changes)
+                return self._add(Step(k.row, slope1=a, inner=b, saturates=1, bias=c), k, changes)
+            case ops.Normalize():
+                floor, gain = at(op.floor, op.gain)
+                changes = {gain: Change(0, 0, -1, -1), floor: Change(0, -1, 0, -1)}
+                return self._add(Step(k.row, slope1=gain, inner=floor, saturates=-1), k, changes)
             case ops.Pointwise() if op.rule._power:
                 row = self._add(Step(k.row, power=op.rule._power), k).row
                 return Value(row, k.unit, k.unit_power * op.rule._power)
@@ -145,7 +149,7 @@ class Table:
                 for index in range(op.count):
                     k = self.chain(op.body, k, spatial, (*turn, index))
                 return k
-            case ops.AvgPool() | ops.GlobalAvgPool() | ops.Flatten():
+            case ops.AvgPool() | ops.GlobalAvgPool() | ops.Flatten() | ops.Mask() | ops.Dropout():
                 return k
         raise NotImplementedError(f"{type(op).__name__} has no rule for its units.")
 

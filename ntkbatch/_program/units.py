@@ -19,7 +19,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from ntkbatch._core.hints import stored, vary_like
 from ntkbatch._core.types import AnyArray, Shape
-from ntkbatch._program import ops, unit_table
+from ntkbatch._program import ops, structure, unit_table
 from ntkbatch._program.ops import Program
 from ntkbatch._program.unit_table import CONSTANTS, INPUT, LEVEL, Change, Step, Value
 
@@ -82,13 +82,17 @@ def plain(
     """A program and inputs with the same result, that need no units."""
     if not are_needed(program):
         return program, x1, x2
-    scale, x1, x2 = of_inputs(x1, x2)
+    scale, x1, x2 = of_inputs(x1, x2, structure.mask_channels(program))
     return rescaled(program, scale, x1.shape[1:-1], ntk, True)[0], x1, x2
 
 
-def of_inputs(x1: Array, x2: Array | None) -> tuple[Scale, Array, Array | None]:
-    """The scale of the examples, and those in its unit. Blank and bad examples don't count."""
-    sets = jax.tree.leaves(lax.stop_gradient((x1, x2)))
+def of_inputs(x1: Array, x2: Array | None, masks: int = 0) -> tuple[Scale, Array, Array | None]:
+    """The scale of the examples, and those in its unit. Blank and bad examples don't count.
+
+    Nor do the last `masks` channels, which stay as they are.
+    """
+    channels = x1.shape[-1] - masks
+    sets = [x[..., :channels] for x in jax.tree.leaves(lax.stop_gradient((x1, x2)))]
     peaks = jnp.concatenate([jnp.max(jnp.abs(x), range(1, x.ndim), initial=0) for x in sets])
     counts = (peaks > 0) & (peaks < np.inf)
     bounds = jnp.where(counts, peaks, 0), jnp.where(counts, peaks, np.inf)
@@ -100,6 +104,10 @@ def of_inputs(x1: Array, x2: Array | None) -> tuple[Scale, Array, Array | None]:
     levels = _level(roots)
     scale = Scale(levels, _suiting(levels))
     factor = _power(-scale.unit)
+    if masks:
+        factor = jnp.where(np.arange(channels + masks) < channels, factor, 1)[
+            (None,) * (x1.ndim - 1)
+        ]
     return scale, x1 * factor, None if x2 is None else x2 * factor
 
 
@@ -179,7 +187,7 @@ def _evaluated(
     exponents = _at(units, own.unit_in) * np.asarray(own.unit_power * changes.of_input, dtype)
     exponents += _at(units, own.unit_out) * np.asarray(changes.of_output, dtype)
     if np.any(steps.saturates):
-        inner = _at(logs, own.inner) + _at(levels[:, 0], own.source)
+        inner = _inner(own, logs) + _at(levels[:, 0], own.source)
         boost = jnp.floor((-4 * jnp.finfo(dtype).nmant - inner) / 2)
         boost = jnp.where((boost > 0) & (boost < np.inf), boost, 0)
         exponents += boost * np.asarray(changes.of_boost, dtype)
@@ -211,6 +219,8 @@ def _levels(steps: Step, logs: Array, inputs: Sequence[Array]) -> Array:
     dtype, count, first_step = logs.dtype, np.size(steps.source), INPUT + len(inputs)
     places = steps.slope1, steps.slope2, steps.inner, steps.bias, steps.ntk_gain, steps.ntk_bias
     terms = _at(logs, np.stack(places, 1))
+    if np.any(steps.saturates < 0):
+        terms = terms.at[:, 2].set(_inner(steps, logs))
     constants = np.stack([steps.shift, steps.saturates, steps.power, steps.loss], 1).astype(dtype)
 
     # Unsigned indices, which cannot count from the end, take fewer steps to compile.
@@ -225,7 +235,7 @@ def _levels(steps: Step, logs: Array, inputs: Sequence[Array]) -> Array:
         source, addend = (lax.dynamic_index_in_dim(levels, row, keepdims=False) for row in read)
         source = power * source + jnp.where(_IS_LARGE, loss / LEVEL, 0)
         large, outer = source[0], _total([slope1, slope2]) + shift
-        most = jnp.where(saturates == 1, outer - jnp.where(_IS_LARGE, large, source), np.inf)
+        most = jnp.where(saturates != 0, outer - jnp.where(_IS_LARGE, large, source), np.inf)
         added = jnp.where(_IS_NTK, ntk_bias, bias), jnp.where(_IS_NTK, large + ntk_gain, -np.inf)
         total = _total([source + jnp.fmin(outer + inner, most), addend, *added])
         return lax.dynamic_update_index_in_dim(levels, total, written, 0), None
@@ -236,6 +246,14 @@ def _levels(steps: Step, logs: Array, inputs: Sequence[Array]) -> Array:
     for number, given in enumerate(inputs, INPUT):
         levels = jnp.where(numbers == number, given[None], levels)
     return lax.scan(advance, vary_like(levels, (levels, terms)), (terms, constants, rows))[0]
+
+
+def _inner(steps: Step, logs: Array) -> Array:
+    """The level of each inner gain. That of 1 / 0 is finite, so that it keeps a blank blank."""
+    inner = _at(logs, steps.inner)
+    if not np.any(steps.saturates < 0):
+        return inner
+    return jnp.where(steps.saturates < 0, jnp.minimum(-inner, LEVEL), inner)
 
 
 def _suiting(levels: Array) -> Array:

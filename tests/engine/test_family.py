@@ -79,8 +79,9 @@ def test_the_work_is_that_of_the_deepest():
     [
         ([DENSE, stax.Sin()], {}, "xla"),
         ([DENSE, stax.LayerNorm(), RELU], {"backend": "reference"}, "reference"),
-        ([DENSE, RELU, stax.Dropout(0.8)], {}, "+reference"),
-        ([DENSE, RELU], {"mask_constant": float(X[0, 0])}, "reference"),
+        ([DENSE, RELU, stax.Index(stax.Slice[:])], {}, "+reference"),
+        ([DENSE, RELU, stax.Dropout(0.8)], {"backend": "xla"}, "xla"),
+        ([DENSE, RELU], {"mask_constant": float(X[0, 0]), "backend": "xla"}, "xla"),
     ],
 )
 def test_other_backends_share_too(block, keywords, backend):

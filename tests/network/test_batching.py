@@ -141,12 +141,11 @@ def test_layers_that_couple_examples_are_not_tiled(layer):
     assert_close(nb.batch(kernel_fn)(x, None, "ntk"), kernel_fn(x, None, "ntk"), 1e-6)
 
 
-@pytest.mark.parametrize("later", [stax.LayerNorm(), stax.Dropout(0.5)], ids=repr)
-def test_the_plan_of_a_network_that_is_fused_in_part_says_so(later):
-    network = stax.serial(stax.Dense(1), later, stax.Dense(1), stax.Relu())
+def test_the_plan_of_a_network_that_is_fused_in_part_says_so():
+    network = stax.serial(stax.Dense(1), stax.Index(stax.Slice[:]), stax.Dense(1), stax.Relu())
     plan = nb.batch(network.kernel_fn, device_count=1).plan(np.ones((4, 3)), None, "ntk")
     assert plan.backend == "native+reference"
-    assert f"from {type(later).__name__} at serial[1] on" in plan.reason
+    assert "from Index at serial[1] on" in plan.reason
 
 
 def test_outputs_with_and_without_pairs_of_positions():

@@ -1,15 +1,18 @@
 """Plain JAX as a `Backend`: one rolled loop over blocks of pairs."""
 
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from ntkbatch._backends.protocol import Speed, Workload
 from ntkbatch._backends.xla import blocks, input_kernel
 from ntkbatch._backends.xla.block_state import BlockState
 from ntkbatch._backends.xla.interpreter import Pooled, joined, results_of, run
-from ntkbatch._core import symbolic
+from ntkbatch._core import sameness, symbolic
 from ntkbatch._core.hints import vary_like
 from ntkbatch._core.types import Shape
 from ntkbatch._program import structure, units
@@ -24,7 +27,24 @@ _ENTRY_SECONDS = 1e-9
 _MULTIPLY_SECONDS = 1.5e-11
 
 
-_Side = tuple[input_kernel.Examples, Pooled]
+class _Side(NamedTuple):
+    """One set. Every array has a leading axis of examples."""
+
+    examples: input_kernel.Examples
+    masks: jax.Array | None
+    numbers: jax.Array | None
+    """Their places in the set, which only Dropout reads."""
+    pooled: Pooled = None
+
+    @classmethod
+    def of(cls, program: Program, x: jax.Array) -> "_Side":
+        numbers = lax.iota(np.int32, x.shape[0]) if structure.drops(program) else None
+        if not (count := structure.mask_channels(program)):
+            return cls(input_kernel.examples(x), None, numbers)
+        masks = lax.stop_gradient(x[..., -count:]).reshape(
+            x.shape[0], math.prod(x.shape[1:-1]), count
+        )
+        return cls(input_kernel.examples(x[..., :-count]), masks.swapaxes(1, 2), numbers)
 
 
 class XlaBackend:
@@ -66,23 +86,22 @@ def _kernels(
 
     pooled = None
     if structure.activates_after_pool(program):
-        both = input_kernel.examples(x1 if x2 is None else jnp.concatenate([x1, x2]))
+        both = _Side.of(program, x1 if x2 is None else jnp.concatenate([x1, x2]))
         pooled = blocks.over_examples(
             lambda one: _alone(program, one, spatial, platform)[1], both, pairs
         )
-    first = input_kernel.examples(x1), jax.tree.map(lambda q: q[:n1], pooled)
-    second = (
-        None if x2 is None else (input_kernel.examples(x2), jax.tree.map(lambda q: q[n1:], pooled))
-    )
+    first = _Side.of(program, x1)._replace(pooled=jax.tree.map(lambda q: q[:n1], pooled))
+    second = None
+    if x2 is not None:
+        second = _Side.of(program, x2)._replace(pooled=jax.tree.map(lambda q: q[n1:], pooled))
 
     def block(first: _Side, second: _Side) -> tuple[jax.Array, jax.Array | None]:
-        pooled = jax.tree.map(_side_by_side, first[1], second[1])
-        state, _, read = run(
-            program,
-            input_kernel.initial(program, first[0], second[0], spatial, ntk, platform),
-            pooled,
+        pooled = jax.tree.map(_side_by_side, first.pooled, second.pooled)
+        state = input_kernel.initial(
+            program, first.examples, second.examples, spatial, ntk, platform
         )
-        finite = _finite(first[0])[:, None] & _finite(second[0])[None, :]
+        state, _, read = run(program, _knowing(state, first, second), pooled)
+        finite = _finite(first.examples)[:, None] & _finite(second.examples)[None, :]
         results = joined([*read, results_of(state)])
         return jax.tree.map(
             lambda k: jnp.where(finite[None], k, jnp.nan).reshape(*outputs, *finite.shape), results
@@ -98,22 +117,33 @@ def _kernels(
     return blocks.over_pairs(block, first, second, blank, shape)
 
 
+def _knowing(state: BlockState, first: _Side, second: _Side) -> BlockState:
+    """The input kernel, with what masks and Dropout read."""
+    if first.numbers is not None and second.numbers is not None:
+        state = state.replace(diagonal=first.numbers[:, None] == second.numbers[None])
+    if first.masks is None or second.masks is None:
+        return state
+    if state.same is not None:
+        state = state.replace(same=state.same & sameness.same_examples(first.masks, second.masks))
+    return state.replace(masks=jnp.concatenate([first.masks, second.masks]))
+
+
 def _variances(program: Program, x: jax.Array, platform: str) -> jax.Array:
-    examples = input_kernel.examples(x)
+    side = _Side.of(program, x)
     variances = blocks.over_examples(
         lambda one: _alone(program, one, x.shape[1:-1], platform)[0].nngp[0, 0, 0],
-        examples,
+        side,
         _pairs_per_block(program, x, platform),
     )
-    return jnp.where(_finite(examples), variances, jnp.nan)
+    return jnp.where(_finite(side.examples), variances, jnp.nan)
 
 
 def _alone(
-    program: Program, example: input_kernel.Examples, spatial: Shape, platform: str
+    program: Program, example: _Side, spatial: Shape, platform: str
 ) -> tuple[BlockState, Pooled]:
     one = jax.tree.map(lambda array: array[None], example)
-    state = input_kernel.initial(program, one, None, spatial, ntk=False, platform=platform)
-    return run(program, state, None)[:2]
+    state = input_kernel.initial(program, one.examples, None, spatial, ntk=False, platform=platform)
+    return run(program, state.replace(masks=one.masks), None)[:2]
 
 
 def _side_by_side(first: jax.Array, second: jax.Array) -> jax.Array:

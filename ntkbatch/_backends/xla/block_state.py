@@ -13,7 +13,7 @@ from ntkbatch._program import angles
 class BlockState(Node):
     """Arrays over pairs are (n1, n2, P, P) for P positions if "full", and else (n1, n2, P)."""
 
-    _children = ("nngp", "ntk", "gap", "q", "same")
+    _children = ("nngp", "ntk", "gap", "q", "same", "masks", "diagonal")
     nngp: jax.Array
     ntk: jax.Array | None
     gap: jax.Array
@@ -25,11 +25,15 @@ class BlockState(Node):
     """
     same: jax.Array | None
     """Whether the examples are equal, (n1, n2). None unless an activation follows a pool."""
+    masks: jax.Array | None
+    """The channels that `ops.Mask` reads, (n1 + n2, channels, P), if the program has one."""
+    diagonal: jax.Array | None
+    """Which pairs are (i, i), (n1, n2). None for a lone example, and without Dropout."""
     spatial: Shape
     on_cpu: bool
 
     def __init__(self, **fields: object) -> None:
-        self._set(**fields)
+        self._set(**{"masks": None, "diagonal": None, **fields})
 
     def replace(self, **fields: object) -> "BlockState":
         return BlockState(**{**self.__dict__, **fields})

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ntkbatch._backends.xla import rules
+from ntkbatch._backends.xla import factors, rules
 from ntkbatch._backends.xla.block_state import BlockState
 from ntkbatch._backends.xla.pointwise import pointwise
 from ntkbatch._core.hints import vary_like
@@ -83,6 +83,12 @@ def _apply(op: ops.Op, state: BlockState, pooled: Pooled) -> tuple[BlockState, P
             return rules.erf(op, state), None
         case ops.Pointwise():
             return pointwise(op, state), None
+        case ops.Normalize():
+            return factors.normalize(op, state), None
+        case ops.Mask():
+            return factors.mask(op, state), None
+        case ops.Dropout():
+            return factors.dropout(op, state), None
         case ops.Flatten():
             return rules.flatten(state), None
         case ops.AvgPool() | ops.GlobalAvgPool():

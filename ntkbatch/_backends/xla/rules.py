@@ -76,9 +76,11 @@ def _window_sum(state: BlockState, window: list[Taps], weight: Any, bias: Any) -
 
 def add(states: Sequence[BlockState]) -> BlockState:
     """The state of a sum of independent branches."""
-    result = jax.tree.map(lambda *arrays: total(arrays), *(s.replace(same=None) for s in states))
-    r = angles.inverse_root(result.q)
-    return result.replace(gap=total(_share_of_gap(s, r) for s in states), same=states[0].same)
+    nngp, ntk, q = jax.tree.map(lambda *a: total(a), *((s.nngp, s.ntk, s.q) for s in states))
+    r = angles.inverse_root(q)
+    gap = total(_share_of_gap(s, r) for s in states)
+    same = jax.tree.map(lambda *a: functools.reduce(lax.bitwise_and, a), *(s.same for s in states))
+    return states[0].replace(nngp=nngp, ntk=ntk, gap=gap, q=q, same=same)
 
 
 def _share_of_gap(part: BlockState, r: jax.Array) -> jax.Array:
