@@ -12,11 +12,11 @@ from ntkbatch._core import compat
 
 
 def on_gpu(
-    steps: Schedule, job: tuple[int, ...], results: list[Blank], *operands: Array
+    schedule: Schedule, job: tuple[int, ...], results: list[Blank], *operands: Array
 ) -> Sequence[Array]:
     """An `ffi_call.Handler`. It compiles the kernels at their first use."""
     _, x1, x2 = operands
-    integers = np.concatenate([np.array([0, 0, *job], np.int32), steps.integers])
+    integers = np.concatenate([np.array([0, 0, *job], np.int32), schedule.integers])
     if isinstance(found := gpu.find(), str):
         raise gpu.CudaError(found)
     gpu.prepare(found, integers, x1.dtype)

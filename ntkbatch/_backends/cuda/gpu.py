@@ -1,6 +1,7 @@
 """Finds the GPU and its driver, and loads kernels for it."""
 
 import ctypes
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -46,7 +47,8 @@ class Variant(NamedTuple):
         return tuple(f"-DNTKBATCH_{setting}" for setting in settings)
 
 
-class Gpu(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Gpu:
     """This process's GPUs, which are all of one kind."""
 
     device: Device

@@ -1,5 +1,6 @@
 """When the CUDA kernels are taken, and what is said when they are not."""
 
+import dataclasses
 import functools
 import types
 from unittest import mock
@@ -52,7 +53,7 @@ def test_wrong_values_in_the_check_leave_it_to_xla(passed, monkeypatch, factor):
 
 
 def test_kernels_that_do_not_load_leave_it_to_xla(passed, monkeypatch):
-    broken = gpu.find()._replace(build=lambda variant: b"no kernels")
+    broken = dataclasses.replace(gpu.find(), build=lambda variant: b"no kernels")
     monkeypatch.setattr(gpu, "find", lambda: broken)
     with pytest.warns(UserWarning, match="cuLibraryLoadData gave"):
         assert chosen(*PROGRAMS["pooled"]) == "xla"
