@@ -30,7 +30,7 @@ class Handler(Protocol):
     """The way into the C++ on one kind of device. It is hashable."""
 
     def __call__(
-        self, schedule: Schedule, job: tuple[int, ...], results: list[Blank], *operands: Array
+        self, schedule: Schedule, job: tuple[int, ...], results: list[Blank], /, *operands: Array
     ) -> Sequence[Array]:
         """The NNGP, the NTK and the scratch, from the coefficients, x1 and x2.
 
