@@ -108,6 +108,17 @@ class Erf(Op):
         self._set(a=a, b=b, c=c)
 
 
+class Compiled(NamedTuple):
+    """A formula of the C++, with what a layer's static fields add to it."""
+
+    name: str
+    degree: int = 0
+    columns: int = 0
+    """How many values it keeps for each example, beyond those that its struct declares."""
+    data: bytes = b""
+    """float32 numbers that it reads."""
+
+
 class Formula(Protocol):
     """An activation f that brings its own kernel. A pytree whose leaves are its parameters.
 
@@ -117,6 +128,10 @@ class Formula(Protocol):
     @property
     def _power(self) -> int | None:
         """If there is one, the n with which scaling the input's kernel by s scales K' by s^n."""
+
+    @property
+    def _compiled(self) -> Compiled | str:
+        """Its form in the C++, or the end of a sentence on why it has none."""
 
     def _expectations(self, pair: Pair) -> tuple[Array, Array]:
         """E[f(u) f(v)] and E[f'(u) f'(v)], shaped like `pair.cov`."""

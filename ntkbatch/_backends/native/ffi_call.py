@@ -110,7 +110,9 @@ def _through_ffi(*operands: Array, schedule: Schedule, request: Request) -> list
     wanted = (request.wants_nngp, request.wants_ntk)
     if 0 in shape:
         return [jnp.zeros(shape, dtype)] * sum(wanted)
-    results = [Blank(shape if wants else (0,), dtype) for wants in wanted]
+    if request.job != VARIANCES and schedule.needs_distances(dtype):
+        request = request._replace(wants_ntk=True)
+    results = [Blank(shape if wants else (0,), dtype) for wants in request[2:]]
     *matrices, _ = request.handler(schedule, request[1:], results, coefficients, x1, x2)
     return [matrix for matrix, wants in zip(matrices, wanted, strict=True) if wants]
 

@@ -14,7 +14,7 @@ import numpy as np
 from ntkbatch._core import compat
 
 TARGET = "ntkbatch_kernels"
-_INTERFACE = 5
+_INTERFACE = 6
 _REINSTALL = "install ntkbatch again (`pip install --force-reinstall --no-deps --no-cache-dir ...`)"
 
 
@@ -25,9 +25,13 @@ class Activation(NamedTuple):
     parameters: int
     columns: int
     """How many values it keeps for each position of each example."""
+    sensitivity: int
+    degree: int = 0
+    data: bytes = b""
 
 
-LINEAR, RECTIFIER = Activation(0, 0, 0), Activation(1, 2, 1)
+TO_COVARIANCE, TO_DISTANCE, TO_ANGLE = range(3)
+LINEAR, RECTIFIER = Activation(0, 0, 0, TO_COVARIANCE), Activation(1, 2, 1, TO_ANGLE)
 
 
 class Library(NamedTuple):
@@ -38,7 +42,7 @@ class Library(NamedTuple):
     instruction_sets: tuple[str, ...]
     """Those that this processor runs, fastest first."""
     activations: dict[str, Activation]
-    """Those of `src/activations.h`, by the names of their classes."""
+    """Those of `src/activations.h`, by name."""
 
 
 def _find(name: str) -> pathlib.Path | None:
@@ -101,12 +105,13 @@ def load() -> Library | str:
 def _activations(functions: ctypes.CDLL) -> dict[str, Activation]:
     describe = functions.ntkbatch_activation
     describe.restype = ctypes.c_char_p
-    parameters, columns = ctypes.c_int(), ctypes.c_int()
+    counts = (ctypes.c_int * 3)()
     listed: dict[str, Activation] = {}
-    while name := describe(len(listed), ctypes.byref(parameters), ctypes.byref(columns)):
+    while name := describe(len(listed), counts):
+        parameters, columns, sensitivity = counts
         code = RECTIFIER.code + 1 + len(listed)
         # Like a rectifier, each also keeps the root of its input's variance.
-        listed[name.decode()] = Activation(code, parameters.value, 1 + columns.value)
+        listed[name.decode()] = Activation(code, parameters, 1 + columns, sensitivity)
     return listed
 
 

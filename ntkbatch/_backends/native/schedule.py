@@ -16,6 +16,7 @@ from ntkbatch._program import ops, unit_table, units
 
 RECTANGLE, TRIANGLE, VARIANCES = range(3)
 _LARGEST = 2**31 - 1
+_DENSE_COLUMNS = 3
 _NOT_NEEDED = (-1, -1)
 # The tails of readouts hold their pooled cells all at once. More would outweigh a tile's scratch.
 _MOST_HELD = 2**15
@@ -34,7 +35,7 @@ class Schedule:
     """How the C++ runs one structure of program on one shape of example."""
 
     integers: np.ndarray
-    """The header from `dense` on, the stages, and the steps."""
+    """The header from `dense` on, the stages, the steps, and their activations' data."""
     leaves: tuple[tuple[int, Shape], ...]
     """The index and shape of each leaf, in the order of their places among the coefficients."""
     cells: int
@@ -44,12 +45,19 @@ class Schedule:
     outputs: int
     """How many results one set of coefficients gives."""
     dense: bool
+    sensitivity: int
+    """The greatest of its listed activations."""
     spatial: Shape
     places: ops.Program | None
     """If the program needs units, the same with each coefficient's place for its value."""
 
     def __repr__(self) -> str:
         return f"Schedule({self.cells} cells)"
+
+    def needs_distances(self, dtype: np.dtype) -> bool:
+        """Whether even the NNGP needs the distances, which cells carry only beside the NTK."""
+        least = library.TO_DISTANCE if dtype == np.float32 else library.TO_ANGLE
+        return not self.dense and self.sensitivity >= least
 
     def coefficients(self, program: ops.Program, dtype: np.dtype) -> AnyArray:
         """The program's numbers as one set, (1, size)."""
@@ -88,7 +96,8 @@ def _schedule(structure: TreeDef, example_shape: Shape) -> Schedule:
     stages = reader.stages
     reaches = list(zip(_reaches(stages, True), _reaches(stages, False), strict=True))
 
-    table = 1 + math.prod(spatial) * channels
+    table = 1 + math.prod(spatial) * channels if spatial else 0
+    starts: dict[bytes, int] = {}  # of each activation's data
     stage_rows: list[int] = []
     step_rows: list[int] = []
     count = cells = products = held = 0
@@ -113,10 +122,14 @@ def _schedule(structure: TreeDef, example_shape: Shape) -> Schedule:
         held += loaded if index and stages[index - 1].joined[-1] >= index else 0
         for number, step in enumerate(stage.steps):
             reach = pairs.joint if number < stage.tail else pairs.own
-            step_rows += [step.source.buffer, step.addend, step.target, step.activation.code]
+            activation = step.activation
+            start = starts.setdefault(activation.data, sum(map(len, starts)) // 4)
+            step_rows += [step.source.buffer, step.addend, step.target, activation.code]
+            step_rows += [activation.sensitivity, activation.degree, start]
             step_rows += [*step.affine, step.gain, *step.parameters, table]
             step_rows += [*_spacing(stage, step.source, reach), *step.slides[0], *step.slides[1]]
-            table += step.activation.columns * math.prod(s.outputs for s in step.slides)
+            table += activation.columns * math.prod(s.outputs for s in step.slides)
+            table += 0 if spatial else _DENSE_COLUMNS
             cells += _cells(stage, step.source, reach)
     if table > _LARGEST:
         raise UnsupportedError("One example has more activations than the native kernels index.")
@@ -126,7 +139,11 @@ def _schedule(structure: TreeDef, example_shape: Shape) -> Schedule:
     work = min(cells + products // 16, _LARGEST)
     header = [not spatial, channels, len(stages), count, reader.buffers, reader.outputs]
     leaves = tuple((leaf, shape) for leaf, (_, shape) in reader.leaves.items())
-    integers = np.array([*header, table, work, *stage_rows, *step_rows], np.int32)
+    data = np.frombuffer(b"".join(starts), np.int32)
+    rows = [*header, table, work, len(data), *stage_rows, *step_rows]
+    integers = np.concatenate([np.array(rows, np.int32), data])
+    activations = [step.activation for stage in stages for step in stage.steps]
+    sensitivity = max((a.sensitivity for a in activations if a != library.RECTIFIER), default=0)
     places = None
     if units.are_needed(program):
         places = structure.unflatten(
@@ -134,7 +151,15 @@ def _schedule(structure: TreeDef, example_shape: Shape) -> Schedule:
             for _, (first, shape) in sorted(reader.leaves.items())
         )
     return Schedule(
-        integers, leaves, cells, products, reader.outputs, not spatial, example_shape[:-1], places
+        integers,
+        leaves,
+        cells,
+        products,
+        reader.outputs,
+        not spatial,
+        sensitivity,
+        example_shape[:-1],
+        places,
     )
 
 

@@ -16,7 +16,7 @@ from ntkbatch._program.unit_table import CONSTANTS
 POOL, MEAN_OF_ALL, MEAN_OF_DIAGONAL = range(3)
 _IDENTITY = (1, 0, 0, 0)
 _MOST_BUFFERS = 64
-_MOST_PARAMETERS = 4
+_MOST_PARAMETERS = 8
 
 
 class UnsupportedError(Exception):
@@ -248,15 +248,27 @@ def _unrolled(program: ops.Program, counts: Shape = (), turn: int = 0) -> Iterat
             yield Unrolled(op, counts, turn)
 
 
-def _activation(rule: object, parameters: int) -> library.Activation:
+def _activation(rule: ops.Op | ops.Formula, parameters: int) -> library.Activation:
     if isinstance(rule, ops.ABRelu):
         return library.RECTIFIER
-    listed = library.require().activations.get(type(rule).__name__)
-    # A user's class may have the name of one of the package's, and another formula.
-    built_in = type(rule).__module__.startswith("ntkbatch.")
-    if listed is None or not built_in or listed.parameters != parameters:
+    # A user's subclass of one of the package's may have another formula.
+    if not type(rule).__module__.startswith("ntkbatch."):
         raise _no_rule(rule)
-    return listed
+    compiled = ops.Compiled(type(rule).__name__) if isinstance(rule, ops.Op) else rule._compiled
+    if isinstance(compiled, str):
+        raise UnsupportedError(
+            f"The native kernels have no rule for {type(rule).__name__}, which {compiled}."
+        )
+    listed = library.require().activations.get(compiled.name)
+    if listed is None:
+        raise _no_rule(rule)
+    if parameters > listed.parameters:
+        raise UnsupportedError(
+            f"The native kernels take a {type(rule).__name__} of up to {listed.parameters} "
+            f"coefficients, and this one has {parameters}."
+        )
+    columns = listed.columns + compiled.columns
+    return listed._replace(columns=columns, degree=compiled.degree, data=compiled.data)
 
 
 def _no_rule(rule: object) -> UnsupportedError:

@@ -61,6 +61,11 @@ class Pointwise(Activation):
         """If there is one, the n with which scaling the input's kernel by s scales K' by s^n."""
         return None
 
+    @property
+    def _compiled(self) -> ops.Compiled | str:
+        """Its form in the C++, if the library lists one of that name."""
+        return ops.Compiled(type(self).__name__)
+
     def _expectations(self, pair: Pair) -> tuple[Array, Array]:
         """E[f(u) f(v)] and E[f'(u) f'(v)], shaped like `pair.cov`."""
         raise NotImplementedError

@@ -12,6 +12,7 @@ from jax import Array
 from ntkbatch._core import arguments
 from ntkbatch._core.types import Scalar
 from ntkbatch._layers.activations.activation import Pointwise
+from ntkbatch._program import ops
 from ntkbatch._program.pair import Pair
 
 
@@ -53,6 +54,8 @@ class Sin(Wave):
         0.841
     """
 
+    _compiled = ops.Compiled("Wave", degree=0)
+
     def _function(self, x: Array) -> Array:
         return self.a * jnp.sin(self.b * x + self.c)
 
@@ -70,6 +73,8 @@ class Cos(Wave):
         >>> print(f"{stax.Cos().apply_fn((), np.ones(1))[0]:.3f}")
         0.540
     """
+
+    _compiled = ops.Compiled("Wave", degree=1)
 
     def _function(self, x: Array) -> Array:
         return self.a * jnp.cos(self.b * x + self.c)

@@ -56,6 +56,10 @@ class OfDegree(Pointwise):
     def _power(self) -> int:
         return self.degree
 
+    @property
+    def _compiled(self) -> ops.Compiled:
+        return ops.Compiled(type(self).__name__, self.degree)
+
 
 class RectifiedMonomial(OfDegree):
     """x^degree where x >= 0, and 0 elsewhere.
@@ -73,6 +77,10 @@ class RectifiedMonomial(OfDegree):
         >>> print(stax.RectifiedMonomial(2).apply_fn((), np.array([-2.0, 0.0, 3.0])).round(2))
         [0. 0. 9.]
     """
+
+    @property
+    def _compiled(self) -> ops.Compiled:
+        return super()._compiled if self.degree else ops.Compiled("Heaviside")
 
     def _function(self, x: Array) -> Array:
         return (x >= 0) * x**self.degree
@@ -155,6 +163,11 @@ class Polynomial(Pointwise):
                 f"`coef` must be a sequence of numbers, from the constant up, but is {coef!r}."
             )
         self._set(coef=tuple(arguments.scalar(f"coef[{i}]", c) for i, c in enumerate(coef)))
+
+    @property
+    def _compiled(self) -> ops.Compiled:
+        terms = max(len(self.coef), 1)
+        return ops.Compiled("Polynomial", terms - 1, columns=terms)
 
     def _function(self, x: Array) -> Array:
         return _horner(self.coef, x)

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 from support import native, programs
+from support.activations import ACTIVATIONS
 from support.agreement import TOLERANCE, assert_close
 from support.compiling import unoptimized
 from support.kernels import examples
@@ -14,22 +15,25 @@ from ntkbatch._backends.native import library
 from ntkbatch._core import compat
 from ntkbatch._program import ops
 
-LISTED = [stax.Erf(1.1, 0.7, 0.3), stax.Gelu()]
+NAMES = ["Erf", "Gelu", "Sin", "Cos", "Rbf", "Exp", "Gaussian", "Gaussian_growing", "Gabor", "Sign"]
+NAMES += ["RectifiedMonomial_0", "RectifiedMonomial_3", "Monomial", "Hermite", "Polynomial"]
+NAMES += ["ExpNormalized"]
+LISTED = {name: ACTIVATIONS[name](stax) for name in NAMES}
 GET = ("nngp", "ntk")
 
 
 def test_every_listed_activation_is_tested():
-    assert set(library.require().activations) == {type(layer).__name__ for layer in LISTED}
+    assert set(library.require().activations) == {a._compiled.name for a in LISTED.values()}
 
 
-@pytest.mark.parametrize("activation", LISTED, ids=lambda layer: type(layer).__name__)
+@pytest.mark.parametrize("activation", LISTED.values(), ids=LISTED)
 @pytest.mark.parametrize("example", [(5,), (4, 2)])
 def test_it_matches_the_reference_rules(activation, example):
     first = stax.Conv(1, (2,), W_std=1.2) if example[1:] else stax.Dense(1, 1.2)
     readout = [stax.GlobalAvgPool()] if example[1:] else []
     network = stax.serial(first, activation, stax.Dense(1), stax.Relu(), *readout, stax.Dense(1))
     x = examples(3, *example)
-    x = np.concatenate([x, x[:1], 0 * x[:1], x[1:2] / 2**20, 8 * x[2:]]).astype("float32")
+    x = np.concatenate([x, x[:1], 0 * x[:1], x[1:2] / 2**20, 3 * x[2:]]).astype("float32")
     with compat.enable_x64(True), unoptimized():
         expected = jax.tree.map(np.asarray, network.kernel_fn(x, None, GET, backend="reference"))
     for dtype, tolerance in TOLERANCE.items():

@@ -27,9 +27,26 @@ NTKBATCH_INLINE float quick_root(float x) {
 #endif
 }
 
+#if defined(__CUDACC__)
+NTKBATCH_INLINE float shifted(float x) { return __uint_as_float(__float_as_uint(x) << 23); }
+NTKBATCH_INLINE double shifted(double x) {
+  return __hiloint2double(unsigned(__double2loint(x)) << 20, 0);
+}
+#else
+template <class T>
+NTKBATCH_INLINE T shifted(T x) {
+  std::uint64_t bits = 0;
+  __builtin_memcpy(&bits, &x, sizeof x);
+  bits <<= Number<T>::kFractionBits;
+  __builtin_memcpy(&x, &bits, sizeof x);
+  return x;
+}
+#endif
+
 template <class T, int N = 1>
 struct Pack {
   static_assert(N == 1);
+  using Scalar = T;
   T v;
 
   Pack() = default;
@@ -50,6 +67,8 @@ struct Pack {
   friend NTKBATCH_INLINE Pack quick_sqrt(Pack a) { return quick_root(a.v); }
   friend NTKBATCH_INLINE Pack quick_ratio(Pack a, Pack b) { return quick_quotient(a.v, b.v); }
   friend NTKBATCH_INLINE Pack abs(Pack a) { return absolute(a.v); }
+  friend NTKBATCH_INLINE Pack last_bits_as_exponent(Pack a) { return shifted(a.v); }
+  friend NTKBATCH_INLINE bool any_less(Pack a, T b) { return a.v < b; }
   friend NTKBATCH_INLINE Pack max(Pack a, Pack b) { return a.v > b.v ? a.v : b.v; }
   friend NTKBATCH_INLINE Pack min(Pack a, Pack b) { return a.v < b.v ? a.v : b.v; }
   friend NTKBATCH_INLINE Pack if_less(Pack a, Pack b, Pack then, Pack otherwise) {

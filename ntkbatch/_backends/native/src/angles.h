@@ -9,8 +9,9 @@
 namespace ntkbatch {
 namespace {
 
-// On 0 <= x <= 2: t = sqrt(x) Angle(x), and sin t - t cos t = x sqrt(x) Bend(x). These are the
-// Taylor series, economized with Chebyshev polynomials. Errors: 1.2e-7 and 2.4e-13 at most.
+// On 0 <= x <= 2: t = sqrt(x) Angle(x), sin t - t cos t = x sqrt(x) Bend(x), and
+// t = sin t OverSine(x / 2). These are the Taylor series, economized with Chebyshev polynomials.
+// Errors: 2e-7 and 2.4e-13 at most.
 template <class T>
 struct Series;
 
@@ -20,6 +21,9 @@ struct Series<float> {
                     0.000241208464f, -5.51504269e-05f, 2.487434e-05f};
   float bend[6] = {0.333333297f,    0.00833460545f,   0.000662599849f,
                    9.14313496e-05f, -1.09081107e-06f, 5.82622316e-06f};
+  float over_sine[9] = {1.0f,          0.333333111f,   0.133360767f,
+                        0.0565929727f, 0.0295391455f,  -0.00346154845f,
+                        0.0338143632f, -0.0254517774f, 0.0130689839f};
 };
 
 template <>
@@ -33,6 +37,23 @@ struct Series<double> {
                      7.751022851108898e-05,  1.0764514521128598e-05,  1.7474657310242468e-06,
                      1.6810163152085678e-07, 1.7687469145424738e-07,  -8.225410418295325e-08,
                      4.372898808332192e-08,  -1.0931561517462857e-08, 1.4901066859732443e-09};
+  double over_sine[17] = {1.0,
+                          0.333333333333211,
+                          0.13333333339480735,
+                          0.057142852023872454,
+                          0.025396993471261814,
+                          0.011541122644675066,
+                          0.005357915445129067,
+                          0.002284106937039084,
+                          0.002109713349697257,
+                          -0.002536870260212461,
+                          0.007588919955197338,
+                          -0.012442788398992967,
+                          0.015570040159373291,
+                          -0.01342769560130724,
+                          0.0078434482268395,
+                          -0.002758065660813168,
+                          0.00045996777494796326};
 };
 
 template <class P, class T, int Terms>
@@ -44,15 +65,13 @@ NTKBATCH_INLINE P polynomial(const T (&coefficients)[Terms], const P& x) {
 
 constexpr double kPi = 3.14159265358979323846;
 
-// asin(y), given y and x = 2 (1 - |y|). Small y keeps its relative accuracy.
-template <class T, class P>
-NTKBATCH_INLINE P arcsine(const P& y, const P& x) {
-  constexpr T kSwitch = 0.7;
+// The angle in [-pi / 2, pi / 2] with this sine and cosine. A small one keeps its relative
+// accuracy.
+template <class P>
+NTKBATCH_INLINE P arcsine(const P& sine, const P& cosine) {
+  using T = typename P::Scalar;
   constexpr Series<T> kSeries{};
-  P size = abs(y);
-  P series = polynomial(kSeries.angle, if_less(size, kSwitch, T(4) * y * y, x));
-  P far = fma(-quick_sqrt(x), series, T(kPi / 2));
-  return if_less(size, kSwitch, y * series, if_less(y, T(0), -far, far));
+  return sine * polynomial(kSeries.over_sine, T(1) - cosine);
 }
 
 }  // namespace

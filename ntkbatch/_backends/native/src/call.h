@@ -5,13 +5,16 @@
 
 namespace ntkbatch {
 
-// A schedule is one array of int32: a Header, its Stages, then its Steps. schedule.py writes it.
+// A schedule is one array of int32: a Header, its Stages, its Steps, then the bits of the floats
+// that its activations read. schedule.py writes it.
 enum Job : std::int32_t { kRectangle, kTriangle, kVariances };
 enum Activation : std::int32_t { kLinear, kRelu, kListed };  // Those of activations.h follow.
 enum Sink : std::int32_t { kPool, kMeanOfAll, kMeanOfDiagonal };
 enum Pass : std::int32_t { kPairs, kSelves };
+// What of a pair an activation needs with more digits than K has. Cells with the NTK have those.
+enum Sensitivity : std::int32_t { kToCovariance, kToDistance, kToAngle };
 
-constexpr int kMostParameters = 4;
+constexpr int kMostParameters = 8;
 
 // A sliding window along one axis. Output i reads `size` inputs from i * stride - before.
 struct Slide {
@@ -21,7 +24,8 @@ struct Slide {
 // buffer[target] = activation(gain affine(window(buffer[source]))), or the sum of two buffers.
 struct Step {
   std::int32_t source, addend, target;  // addend is -1 unless this is a sum
-  std::int32_t activation;
+  std::int32_t activation, sensitivity;
+  std::int32_t degree, data;  // its `Fixed`; the data start at this place among the floats
   // Places in a set of coefficients.
   std::int32_t w_var, b_var, ntk_gain, ntk_bias, gain, parameters[kMostParameters];
   std::int32_t table;       // where its per-example values start
@@ -51,6 +55,7 @@ struct Header {
   std::int32_t dense, channels, stages, steps, buffers, outputs;
   std::int32_t table;  // per-example values that the pairs read
   std::int32_t work;   // cells that one pair takes through steps, capped
+  std::int32_t floats;
 };
 
 namespace {
@@ -63,16 +68,22 @@ NTKBATCH_SHARED const Step* steps_of(const Header* header) {
   return reinterpret_cast<const Step*>(stages_of(header) + header->stages);
 }
 
+NTKBATCH_SHARED const float* floats_of(const Header* header) {
+  return reinterpret_cast<const float*>(steps_of(header) + header->steps);
+}
+
 // Whether a schedule of this many integers has the stages and the steps that it counts.
 constexpr bool is_whole(const Header* header, Index integers) {
   const std::uint64_t bytes = integers * sizeof(std::int32_t);
-  return bytes >= sizeof(Header) &&
-         bytes == sizeof(Header) + header->stages * sizeof(Stage) + header->steps * sizeof(Step);
+  return bytes >= sizeof(Header) && bytes == sizeof(Header) + header->stages * sizeof(Stage) +
+                                                 header->steps * sizeof(Step) +
+                                                 header->floats * sizeof(float);
 }
 
+// A rectifier, or another activation that depends on the angle to first order.
 NTKBATCH_SHARED bool has_relu(const Header& header, int first_step) {
   for (int s = first_step; s < header.steps; ++s) {
-    if (steps_of(&header)[s].activation == kRelu) return true;
+    if (steps_of(&header)[s].sensitivity == kToAngle) return true;
   }
   return false;
 }

@@ -75,8 +75,10 @@ NTKBATCH_INLINE Midway<T, N> begin(const Factors<T>& f, const Cell<T, Ntk, N>& c
                                    const Table& table, Index stride, Index pixels) {
   using P = Pack<T, N>;
   using One = Cell<T, Ntk>;
-  auto first = [&](int column) { return table.template load1<N>(column * pixels, stride); };
-  auto second = [&](int column) { return table.template load2<N>(column * pixels, stride); };
+  auto first = [&](int column)
+                   NTKBATCH_ALWAYS { return table.template load1<N>(column * pixels, stride); };
+  auto second = [&](int column)
+                    NTKBATCH_ALWAYS { return table.template load2<N>(column * pixels, stride); };
   P k = fma(cell.part[One::kK], f.w_var, f.b_var), g = T(0), t = T(0);
   if (Ntk) {
     g = cell.part[One::kG] * (sizeof(T) < sizeof(double) ? f.w_var : f.short_w_var);
@@ -91,14 +93,18 @@ NTKBATCH_INLINE Midway<T, N> begin(const Factors<T>& f, const Cell<T, Ntk, N>& c
     k = if_less(T(0), half_p, k, T(0)), t = if_less(T(0), half_p, t, t * (1 - f.m_pi / 2));
   }
   P gap = fma(half_p, shortened<T>(2, 16), is_acute(R) ? -k : -abs(k));  // p - |K|
-  if (Ntk && is_rectifier(R) && !is_acute(R)) {  // Parallel patches are common in the input.
+  if (Ntk && sensitivity<R>() == kToAngle &&
+      !is_acute(R)) {  // Parallel patches are common in the input.
     gap = if_less(gap, half_p * (6 * Number<T>::kEpsilon), T(0), gap);
   }
   if (Ntk) gap = difference_if_less(g, half_p, mismatch, gap);
+  if (R >= kListedRule && sensitivity<R>() == kToAngle) {  // That is the rounding of `mismatch`.
+    gap = if_less(gap, abs(root1 - root2) * (root1 + root2) * (2 * Number<T>::kEpsilon), T(0), gap);
+  }
   if (R >= kListedRule) gap = max(T(0), gap);
   if (Ntk) g = mismatch + (is_acute(R) ? gap : fma(min(k, T(0)), T(-2), gap));
   if constexpr (R >= kListedRule) {
-    Moments<P> moments = listed_moments<R>(f, k, gap, first, second);
+    Moments<P> moments = listed_moments<R>(f.constants, f.fixed, k, gap, first, second);
     if (Ntk) g = if_less(T(0), g, infinity<T>(), g);  // Known only for identical patches.
     return {moments.value, g, t * moments.slope, T(0), T(0)};
   }

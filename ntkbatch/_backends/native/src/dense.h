@@ -34,7 +34,7 @@ class Dense {
         sides_(call),
         arena_(call.scratch),
         features_(header_.channels),
-        table_(kDenseColumns * (header_.steps + Index{1})) {
+        table_(most(header_.table, 1)) {
     Index vectors = ceil_div(sides_.n_columns, kL);
     sets_ = clamp(kPanelBytes / 4 / (table_ * kWide * sizeof(V)), 1, call.sets);
     Index strip_bytes = (features_ + sets_ * table_) * kWide * sizeof(V);

@@ -11,18 +11,8 @@
 namespace ntkbatch {
 namespace {
 
-template <class... Each>
-constexpr int most_columns(List<Each...>) {
-  int columns = 0;
-  return ((columns = most(columns, Each::kColumns)), ...);
-}
-
-enum DenseColumn {
-  kRootAfter = kOwnColumns + most_columns(Activations()),
-  kShare,
-  kOtherShare,
-  kDenseColumns,
-};
+// A step's table starts with these. The columns of its activation follow.
+enum DenseColumn { kShare, kOtherShare, kRootAfter, kDenseColumns };
 
 template <class T, int N>
 struct DenseState {
@@ -32,17 +22,19 @@ struct DenseState {
 // Fills the table of a vector of examples from their input variances. Returns the last variances.
 template <class T>
 Pack<T> record_dense(const Header& header, const Factors<T>* factors, const Pack<T>& input,
-                     Pack<T>* table, Index stride, Pack<T>* variances) {
+                     Pack<T>* tables, Index stride, Pack<T>* variances) {
   using V = Pack<T>;
   variances[0] = input;
-  for (int s = 0; s < header.steps; ++s, table += kDenseColumns * stride) {
+  for (int s = 0; s < header.steps; ++s) {
     const Step& step = steps_of(&header)[s];
     const Factors<T>& f = factors[s];
+    V* table = tables + step.table * stride;
     V part = variances[step.source] * f.w_var;
     V other = step.addend >= 0 ? variances[step.addend] : V(f.b_var), q = part + other;
     table[kShare * stride] = if_less(T(0), q, sqrt(part / q), T(1));
     table[kOtherShare * stride] = if_less(T(0), q, sqrt(other / q), T(0));
-    variances[step.target] = f.rule == kLinearRule ? q : record(f, q, table, stride);
+    variances[step.target] =
+        f.rule == kLinearRule ? q : record(f, q, table + kDenseColumns * stride, stride);
     if (f.rule >= kListedRule) table[kRootAfter * stride] = sqrt(variances[step.target] * T(0.5));
   }
   return variances[stages_of(&header)->result];
@@ -54,9 +46,12 @@ NTKBATCH_INLINE void dense_step(const Factors<T>& f, const T* row, const Pack<T>
                                 const DenseState<T, N>& in, const DenseState<T, N>* addend,
                                 DenseState<T, N>& out) {
   using P = Pack<T, N>;
-  auto first = [&](int column) { return P(row[column * kLanes<T>]); };
-  auto second = [&](int column) { return P::load(columns + column * N); };
-  P e1 = first(kShare), e2 = second(kShare), f1 = first(kOtherShare), f2 = second(kOtherShare);
+  auto of_row = [&](int column) NTKBATCH_ALWAYS { return P(row[column * kLanes<T>]); };
+  auto of_columns = [&](int column) NTKBATCH_ALWAYS { return P::load(columns + column * N); };
+  auto first = [&](int column) NTKBATCH_ALWAYS { return of_row(kDenseColumns + column); };
+  auto second = [&](int column) NTKBATCH_ALWAYS { return of_columns(kDenseColumns + column); };
+  P e1 = of_row(kShare), e2 = of_columns(kShare);
+  P f1 = of_row(kOtherShare), f2 = of_columns(kOtherShare);
   P both = e1 * e2, turn = fma(e1 - e2, e1 - e2, (f1 - f2) * (f1 - f2));
   P near = fma(both, in.near, turn), far = T(0), k, t = T(0);
   if (R == kLinearRule && addend) {
@@ -85,13 +80,16 @@ NTKBATCH_INLINE void dense_step(const Factors<T>& f, const T* row, const Pack<T>
     if (!is_acute(R)) near = max(T(0), near), far = max(T(0), far);
   } else if constexpr (R >= kListedRule) {
     P root1 = first(kRoot), root2 = second(kRoot), half_p = root1 * root2;
-    Moments<P> moments = listed_moments<R>(f, k, half_p * min(near, far), first, second);
+    Moments<P> moments =
+        listed_moments<R>(f.constants, f.fixed, k, half_p * min(near, far), first, second);
     k = moments.value, t = t * moments.slope;
     // Two points move no further apart than the steepest slope allows. That bound keeps identical
     // examples at distance 0, where subtracting K' would leave its rounding.
-    P after = fma(first(kRootAfter), second(kRootAfter), Number<T>::kTiny);
+    P after = fma(of_row(kRootAfter), of_columns(kRootAfter), Number<T>::kTiny);
     P apart = root1 - root2, bound = fma(half_p, near, apart * apart) * f.steepest;
     near = max(T(0), min(bound, after + after - k)) / after;
+    // A function of the angle alone makes one point of multiples, which no bound shows.
+    if (sensitivity<R>() == kToAngle) near = if_less(near, 8 * Number<T>::kEpsilon, T(0), near);
     // An odd function keeps opposite examples opposite, but for rounding.
     near = if_less(near, 4 - 16 * Number<T>::kEpsilon, near, T(4)), far = T(4) - near;
   }
@@ -99,23 +97,28 @@ NTKBATCH_INLINE void dense_step(const Factors<T>& f, const T* row, const Pack<T>
   if (Ntk) out.t = t;
 }
 
+template <bool Ntk, Rule R, class T, int N>
+void dense_rows(const Step& step, const Factors<T>& f, const T* const* row_tables,
+                const Pack<T>* columns, DenseState<T, N>* states, int rows, int stride) {
+  for (int i = 0; i < rows; ++i) {
+    const T* row = row_tables[i] + Index{step.table} * kLanes<T>;
+    auto &in = states[step.source * stride + i], &out = states[step.target * stride + i];
+    const auto* addend = step.addend >= 0 ? states + step.addend * stride + i : nullptr;
+    dense_step<Ntk, R>(f, row, columns + Index{step.table} * N, in, addend, out);
+  }
+}
+
 // Takes `rows` states through the steps from `first` to `end`. Buffers lie `stride` apart.
 template <bool Ntk, class T, int N>
 void run_dense(const Header& header, int first, int end, const Factors<T>* factors,
                const T* const* row_tables, const Pack<T>* columns, DenseState<T, N>* states,
                int rows, int stride) {
-  columns += Index{first} * kDenseColumns * N;
-  for (int s = first; s < end; ++s, columns += kDenseColumns * N) {
-    const Step& step = steps_of(&header)[s];
-    const Factors<T>& f = factors[s];
-    with_rule(f.rule, [&](auto rule) NTKBATCH_ALWAYS {
-      for (int i = 0; i < rows; ++i) {
-        const T* row = row_tables[i] + Index{s} * kDenseColumns * kLanes<T>;
-        auto &in = states[step.source * stride + i], &out = states[step.target * stride + i];
-        const auto* addend = step.addend >= 0 ? states + step.addend * stride + i : nullptr;
-        dense_step<Ntk, plainest(rule.kRule, Ntk)>(f, row, columns, in, addend, out);
-      }
+  for (int s = first; s < end; ++s) {
+    auto run = dense_rows<Ntk, kLinearRule, T, N>;
+    with_rule(factors[s].rule, [&](auto rule) NTKBATCH_ALWAYS {
+      run = dense_rows<Ntk, plainest(rule.kRule, Ntk), T, N>;
     });
+    run(steps_of(&header)[s], factors[s], row_tables, columns, states, rows, stride);
   }
 }
 

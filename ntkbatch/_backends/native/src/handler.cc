@@ -33,12 +33,13 @@ InstructionSet instruction_set(int index) {
 
 struct ActivationEntry {
   const char* name;
-  int parameters, columns;
+  int counts[3];
 };
 
 template <class... Listed>
 ActivationEntry activation_entry(unsigned index, List<Listed...>) {
-  const ActivationEntry entries[] = {{Listed::kName, Listed::kParameters, Listed::kColumns}...};
+  const ActivationEntry entries[] = {
+      {Listed::kName, {Listed::kParameters, Listed::kColumns, Listed::kSensitivity}}...};
   return index < sizeof...(Listed) ? entries[index] : ActivationEntry{};
 }
 
@@ -112,16 +113,16 @@ const char* execute(const xla::CallFrame& frame) {
 }  // namespace
 
 // Raised whenever call.h changes; library.py refuses a library with another number.
-NTKBATCH_EXPORT int ntkbatch_interface() { return 5; }
+NTKBATCH_EXPORT int ntkbatch_interface() { return 6; }
 
 NTKBATCH_EXPORT const char* ntkbatch_instruction_set(int index) {
   return instruction_set(index).name;
 }
 
-// The name and the counts of one of `Activations`; null past the last.
-NTKBATCH_EXPORT const char* ntkbatch_activation(int index, int* parameters, int* columns) {
+// The name of one of `Activations`, or null past the last; its parameters, columns and sensitivity.
+NTKBATCH_EXPORT const char* ntkbatch_activation(int index, int* counts) {
   ActivationEntry entry = activation_entry(index, Activations());
-  *parameters = entry.parameters, *columns = entry.columns;
+  for (int i = 0; i < 3; ++i) counts[i] = entry.counts[i];
   return entry.name;
 }
 

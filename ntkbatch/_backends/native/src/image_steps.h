@@ -20,12 +20,11 @@ struct ImageSteps {
     constexpr int kN = kRegisters / 16;
     for (Index i = 0; i < height; ++i, in += cell_stride, out += cell_stride) {
       Table row = table.at(i * table_stride, i * table_stride);
-      Index j = 0;
-      for (; j + kN <= width; j += kN) {
-        activate<R>(f, Cell<T, Ntk, kN>::load(in + j, 1), row.at(j, j), 1, pixels)
-            .store(out + j, 1);
+      for (Index j = 0; j < width; j += kN) {
+        const Index next = j + 1 < width;  // A last cell by itself takes both vectors.
+        activate<R>(f, Cell<T, Ntk, kN>::load(in + j, next), row.at(j, j), next, pixels)
+            .store(out + j, next);
       }
-      if (j < width) out[j] = activate<R>(f, in[j], row.at(j, j), 1, pixels);
     }
   }
 
@@ -123,10 +122,35 @@ struct ImageSteps {
            extent.count == 1;
   }
 
+  // The code for one rule. Unless it joins the window, `same3x3` is null.
+  struct Code {
+    decltype(&ImageSteps::pointwise<kLinearRule>) pointwise;
+    decltype(&ImageSteps::same3x3<kLinearRule>) same3x3;
+  };
+
+  static Code code_for(const Factors<T>& f, Rule chosen) {
+    Code code{};
+    with_rule(chosen, [&](auto rule) NTKBATCH_ALWAYS {
+      constexpr Rule kRule = plainest(rule.kRule, Ntk);
+      code.pointwise = pointwise<kRule>;
+      if constexpr (joins_window<kRule>()) {
+        constexpr Rule kIfTied = Ntk && kRule == kAcuteRule ? kTiedRule : kRule;
+        bool tied = f.ntk_gain == f.w_var && f.ntk_bias == f.b_var;
+        code.same3x3 = tied ? same3x3<kIfTied> : same3x3<kRule>;
+      }
+    });
+    return code;
+  }
+
+  static constexpr Factors<T> identity() {
+    Factors<T> f{};
+    f.w_var = f.short_w_var = 1;
+    return f;
+  }
+
   // A whole step but a sum. `offset` is its stage's output offset.
-  template <Rule R>
-  static void run(const Stage& stage, const Step& step, const Factors<T>& f, const Index* offset,
-                  const One* in, One* out, One* line, Table table) {
+  static void run(const Code& code, const Stage& stage, const Step& step, const Factors<T>& f,
+                  const Index* offset, const One* in, One* out, One* line, Table table) {
     const Slide &down = step.slide[0], &across = step.slide[1];
     Extent y(down.in, offset[0] * step.spacing[0], stage.cyclic[0]);
     Extent x(across.in, offset[1] * step.spacing[1], stage.cyclic[1]);
@@ -136,10 +160,11 @@ struct ImageSteps {
                       step.table + (v.position2() + row) * stride + h.position2());
     };
     if (is_same3(down, y) && is_same3(across, x)) {
-      constexpr Rule kIfTied = Ntk && R == kAcuteRule ? kTiedRule : R;
-      bool tied = f.ntk_gain == f.w_var && f.ntk_bias == f.b_var;
-      auto kernel = tied ? same3x3<kIfTied> : same3x3<R>;
-      return kernel(f, in, out, line, y, x, corner(y.spans[0], x.spans[0], 0), stride, pixels);
+      static constexpr Factors<T> kIdentity = identity();
+      const Table start = corner(y.spans[0], x.spans[0], 0);
+      if (code.same3x3) return code.same3x3(f, in, out, line, y, x, start, stride, pixels);
+      same3x3<kLinearRule>(kIdentity, in, out, line, y, x, start, stride, pixels);
+      return code.pointwise(f, out, out, x.length, y.length, x.length, start, stride, pixels);
     }
 
     Extent y_out(down.out, y.offset / down.stride, stage.cyclic[0]);
@@ -151,8 +176,8 @@ struct ImageSteps {
         Index at = (v.start + row) * width;
         if (slides) window_row(step, in, y, x, v.start + row, line, out + at, width);
         for (const Span& h : x_out) {
-          pointwise<R>(f, (slides ? out : in) + at + h.start, out + at + h.start, width, rows,
-                       h.length, corner(v, h, row), stride, pixels);
+          code.pointwise(f, (slides ? out : in) + at + h.start, out + at + h.start, width, rows,
+                         h.length, corner(v, h, row), stride, pixels);
         }
       }
     }
@@ -175,9 +200,8 @@ struct ImageSteps {
         for (Index i = 0; i < cells; ++i) out[i] = in[i] + buffers[step.addend][i];
         continue;
       }
-      with_rule(record_in ? kLinearRule : f.rule, [&](auto rule) NTKBATCH_ALWAYS {
-        run<plainest(rule.kRule, Ntk)>(stage, step, f, offset, in, out, line, table);
-      });
+      run(code_for(f, record_in ? kLinearRule : f.rule), stage, step, f, offset, in, out, line,
+          table);
       if (record_in && f.rule != kLinearRule) {
         Index pixels = Index{step.slide[0].out} * step.slide[1].out;
         for (Index i = 0; i < pixels; ++i) {

@@ -52,6 +52,7 @@ struct Number {
   static constexpr bool kIsDouble = sizeof(T) == sizeof(double);
   static constexpr T kTiny = kIsDouble ? 0x1p-1022 : 0x1p-126;
   static constexpr T kEpsilon = kIsDouble ? 0x1p-52 : 0x1p-23;
+  static constexpr int kFractionBits = kIsDouble ? 52 : 23;
 };
 
 template <class T>

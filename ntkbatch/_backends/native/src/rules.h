@@ -28,6 +28,18 @@ template <Rule R>
 using Listed = typename Item<R - kListedRule, Activations>::Type;
 
 template <Rule R>
+constexpr Sensitivity sensitivity() {
+  if constexpr (R >= kListedRule) return Listed<R>::kSensitivity;
+  return is_rectifier(R) ? kToAngle : kToCovariance;
+}
+
+template <Rule R>
+constexpr bool joins_window() {
+  if constexpr (R >= kListedRule) return Listed<R>::kJoinsWindow;
+  return true;
+}
+
+template <Rule R>
 struct RuleConstant {
   static constexpr Rule kRule = R;
 };
@@ -71,6 +83,7 @@ struct alignas(16) Factors {
   T bend[sizeof(Series<T>::bend) / sizeof(T)];    // times 2 m
   T m_pi;
   T steepest, constants[kMostParameters];  // of a listed activation
+  Fixed fixed;
   Rule rule;
 };
 
@@ -125,10 +138,11 @@ NTKBATCH_SHARED void prepare_step(const Header* header, const Step& step, const 
     stays_acute |= a * b <= 0;
   } else if (step.activation >= kListed) {
     f.rule = Rule(kListedRule + (step.activation - kListed));
+    f.fixed = {step.degree, floats_of(header) + step.data};
     with_rule<kListedRule>(f.rule, [&](auto rule) {
       using Activation = Listed<decltype(rule)::kRule>;
       static_assert(Activation::kParameters <= kMostParameters);
-      Constants constants = Activation::prepare(parameters);
+      Constants<double> constants = Activation::prepare(parameters, f.fixed);
       gain *= constants.gain, f.steepest = constants.steepest;
       for (int i = 0; i < kMostParameters; ++i) f.constants[i] = constants.values[i];
       stays_acute &= Activation::kKeepsPositive;
@@ -169,32 +183,35 @@ NTKBATCH_SHARED void prepare(const Header* header, const Stored* set, Factors<T>
 enum Column { kRoot, kOwnColumns };
 
 // A listed activation's formula. first(column) and second(column) read the two examples' tables.
-template <Rule R, class T, class P, class First, class Second>
-NTKBATCH_INLINE Moments<P> listed_moments(const Factors<T>& f, const P& cov, const P& gap,
-                                          const First& first, const Second& second) {
-  Pair<P, Listed<R>::kColumns> pair;
-  pair.cov = cov, pair.gap = gap, pair.root1 = first(kRoot), pair.root2 = second(kRoot);
-  NTKBATCH_UNROLL for (int i = 0; i < Listed<R>::kColumns; ++i) {
-    pair.first[i] = first(kOwnColumns + i), pair.second[i] = second(kOwnColumns + i);
-  }
-  return Listed<R>::moments(f.constants, pair);
+template <Rule R, class C, class P, class First, class Second>
+NTKBATCH_INLINE Moments<P> listed_moments(const C* constants, const Fixed& fixed, const P& cov,
+                                          const P& gap, const First& first, const Second& second) {
+  auto own1 = [&](int i) NTKBATCH_ALWAYS { return first(kOwnColumns + i); };
+  auto own2 = [&](int i) NTKBATCH_ALWAYS { return second(kOwnColumns + i); };
+  Pair<P, decltype(own1), decltype(own2)> pair{cov,  gap,  first(kRoot), second(kRoot),
+                                               own1, own2, fixed};
+  return Listed<R>::moments(constants, pair);
+}
+
+template <class T>
+NTKBATCH_SHARED Pack<T> record_listed(const Factors<T>& f, Pack<T> q, Pack<T>* table,
+                                      Index stride) {
+  using V = Pack<T>;
+  auto write = [&](int i, const V& value)
+                   NTKBATCH_ALWAYS { table[(kOwnColumns + i) * stride] = value; };
+  auto own = [&](int column) NTKBATCH_ALWAYS { return table[column * stride]; };
+  with_rule<kListedRule>(f.rule, [&](auto rule) NTKBATCH_ALWAYS {
+    Listed<decltype(rule)::kRule>::columns(f.constants, f.fixed, q, write);
+    q = listed_moments<decltype(rule)::kRule>(f.constants, f.fixed, q, V(0), own, own).value;
+  });
+  return q;
 }
 
 // Fills the columns, which lie `stride` apart, for an input of variance q. Returns q'.
 template <class T>
 NTKBATCH_INLINE Pack<T> record(const Factors<T>& f, Pack<T> q, Pack<T>* table, Index stride) {
-  using V = Pack<T>;
   table[kRoot * stride] = sqrt(max(T(0), q) * T(0.5));
-  if (f.rule < kListedRule) return q;
-  with_rule<kListedRule>(f.rule, [&](auto rule) NTKBATCH_ALWAYS {
-    using Activation = Listed<decltype(rule)::kRule>;
-    V columns[most(Activation::kColumns, 1)];
-    Activation::columns(f.constants, q, columns);
-    for (int i = 0; i < Activation::kColumns; ++i) table[(kOwnColumns + i) * stride] = columns[i];
-    auto own = [&](int column) NTKBATCH_ALWAYS { return table[column * stride]; };
-    q = listed_moments<decltype(rule)::kRule>(f, q, V(0), own, own).value;
-  });
-  return q;
+  return f.rule < kListedRule ? q : record_listed(f, q, table, stride);
 }
 
 }  // namespace

@@ -43,12 +43,14 @@ template <>
 struct Register<float> {
   typedef float Vector __attribute__((vector_size(kVectorBytes)));
   typedef std::int32_t Bits __attribute__((vector_size(kVectorBytes)));
+  typedef std::uint32_t Unsigned __attribute__((vector_size(kVectorBytes)));
 };
 
 template <>
 struct Register<double> {
   typedef double Vector __attribute__((vector_size(kVectorBytes)));
   typedef std::int64_t Bits __attribute__((vector_size(kVectorBytes)));
+  typedef std::uint64_t Unsigned __attribute__((vector_size(kVectorBytes)));
 };
 
 using Floats = Register<float>::Vector;
@@ -117,6 +119,7 @@ template <class T, int N = 1>
 struct Pack {
   using Vector = typename Register<T>::Vector;
   using Bits = typename Register<T>::Bits;
+  using Scalar = T;
   using Ref = const Pack&;
   Vector v[N];
 
@@ -161,6 +164,10 @@ struct Pack {
   friend NTKBATCH_INLINE Pack abs(Ref a) {
     NTKBATCH_EACH((Vector)((Bits)a.v[i] & ~(Bits)(-Vector{})));
   }
+  // The power of two whose biased exponent is in the last bits of `a`.
+  friend NTKBATCH_INLINE Pack last_bits_as_exponent(Ref a) {
+    NTKBATCH_EACH((Vector)((typename Register<T>::Unsigned)a.v[i] << Number<T>::kFractionBits));
+  }
   // Both give `b` if either is NaN.
   friend NTKBATCH_INLINE Pack max(Ref a, Ref b) { NTKBATCH_EACH(larger(a.v[i], b.v[i])); }
   friend NTKBATCH_INLINE Pack min(Ref a, Ref b) { return if_less(a, b, a, b); }
@@ -199,9 +206,10 @@ NTKBATCH_INLINE void transpose_square(Pack<T> (&square)[kLanes<T>]) {
   }
 }
 
-template <class T>
-NTKBATCH_INLINE bool any_less(const Pack<T>& a, T b) {
+template <class T, int N>
+NTKBATCH_INLINE bool any_less(const Pack<T, N>& a, T b) {
   auto less = a.v[0] < b;
+  NTKBATCH_UNROLL for (int i = 1; i < N; ++i) less |= a.v[i] < b;
 #if defined(NTKBATCH_AVX512)
   return _mm512_test_epi32_mask((__m512i)less, (__m512i)less);
 #elif defined(NTKBATCH_X86_OP)
