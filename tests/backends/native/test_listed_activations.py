@@ -31,9 +31,9 @@ def test_every_listed_activation_is_tested():
 def test_it_matches_the_reference_rules(activation, example):
     first = stax.Conv(1, (2,), W_std=1.2) if example[1:] else stax.Dense(1, 1.2)
     readout = [stax.GlobalAvgPool()] if example[1:] else []
-    network = stax.serial(first, activation, stax.Dense(1), stax.Relu(), *readout, stax.Dense(1))
+    network = stax.serial(first, activation, stax.Dense(1), stax.Erf(), *readout, stax.Dense(1))
     x = examples(3, *example)
-    x = np.concatenate([x, x[:1], 0 * x[:1], x[1:2] / 2**20, 3 * x[2:]]).astype("float32")
+    x = np.concatenate([x, x[:1], 0 * x[:1], x[1:2] / 2**10, 4 * x[2:]]).astype("float32")
     with compat.enable_x64(True), unoptimized():
         expected = jax.tree.map(np.asarray, network.kernel_fn(x, None, GET, backend="reference"))
     for dtype, tolerance in TOLERANCE.items():

@@ -116,7 +116,9 @@ void run_dense(const Header& header, int first, int end, const Factors<T>* facto
   for (int s = first; s < end; ++s) {
     auto run = dense_rows<Ntk, kLinearRule, T, N>;
     with_rule(factors[s].rule, [&](auto rule) NTKBATCH_ALWAYS {
-      run = dense_rows<Ntk, plainest(rule.kRule, Ntk), T, N>;
+      // The rarer rules are compiled once, with the NTK.
+      run = dense_rows < Ntk || !joins_window<decltype(rule)::kRule>(), plainest(rule.kRule, Ntk),
+      T, N > ;
     });
     run(steps_of(&header)[s], factors[s], row_tables, columns, states, rows, stride);
   }
