@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from ntkbatch._backends import fallback
 from ntkbatch._backends.cuda.backend import CudaBackend
+from ntkbatch._backends.culprit import Origins, culprit
 from ntkbatch._backends.native.backend import NativeBackend
 from ntkbatch._backends.protocol import Backend, Workload
 from ntkbatch._backends.xla.backend import XlaBackend
@@ -30,29 +31,32 @@ BACKENDS: dict[str, Backend] = {
 class Choice(NamedTuple):
     backend: Backend
     reason: str
+    declined: tuple[str, ...] = ()
+    """Why each faster one cannot serve."""
 
 
-def choose(program: Program, workload: Workload, asked: str) -> Choice:
+def choose(program: Program, workload: Workload, asked: str, origins: Origins) -> Choice:
     """The backend that is asked for by name, or under "auto" the fastest that can run `program`."""
     if asked != "auto":
-        if obstacle := BACKENDS[asked].obstacle(program, workload):
-            raise refusal(asked, obstacle)
-        return Choice(BACKENDS[asked], f'backend="{asked}" was asked for.')
+        backend = BACKENDS[asked]
+        if obstacle := backend.obstacle(program, workload):
+            raise refusal(asked, obstacle, culprit(backend, program, workload, obstacle, origins))
+        return Choice(backend, f'backend="{asked}" was asked for.')
     declined = []
     for backend in BACKENDS.values():
         if not backend.is_automatic(workload.platform):
             continue
         if not (obstacle := backend.obstacle(program, workload)):
             break
-        declined.append(obstacle)
-    return Choice(
-        backend, " ".join([f'"{backend.name}" is the fastest that can serve.', *declined])
-    )
+        who = culprit(backend, program, workload, obstacle, origins)
+        declined.append(f'{who} rules out "{backend.name}". {obstacle}' if who else obstacle)
+    reason = " ".join([f'"{backend.name}" is the fastest that can serve.', *declined])
+    return Choice(backend, reason, tuple(declined))
 
 
-def refusal(backend: str, obstacle: str) -> ValueError:
+def refusal(backend: str, obstacle: str, who: str | None = None) -> ValueError:
     return ValueError(
-        f'backend="{backend}" cannot serve this call: {obstacle.rstrip(".")}. Pass '
+        f'backend="{backend}" cannot serve {who or "this call"}: {obstacle.rstrip(".")}. Pass '
         'backend="auto" to use the fastest one that can.'
     )
 

@@ -46,6 +46,8 @@ class Traits(NamedTuple):
         if self.portable_backend is None:
             return self
         reason = f'{what} run on "{self.portable_backend}".'
+        if self.backend.endswith("+reference"):  # It names the layer that is the cause.
+            reason += f" For the values: {self.reason}"
         return self._replace(backend=self.portable_backend, reason=reason, portable_backend=None)
 
 

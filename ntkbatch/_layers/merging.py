@@ -96,7 +96,10 @@ class FanIn(Layer):
         static["uncorrelated"] = all(each("uncorrelated"))
         static |= self._describe(states, who)
         if first.is_dry:
-            return first.replace(**static, program=self._lower(states, who))
+            program = self._lower(states, who)
+            if not isinstance(program, str):
+                first.context.origins[program[-1]] = who
+            return first.replace(**static, program=program)
         hidden = {f"mask{i}": self._mask(each(f"mask{i}"), each(f"shape{i}")) for i in (1, 2)}
         equal = functools.reduce(operator.and_, each("x1_is_x2"))
         return first.replace(**static, **hidden, **self._rule(states), x1_is_x2=equal)

@@ -125,7 +125,8 @@ class repeat(Layer):
             if jax.tree.leaves(states)[0].is_dry:
                 after = step(states)
                 if _statics(after) == _statics(states):
-                    return _repeated(states, step(after) if count > 1 else after, after, count)
+                    last = step(after) if count > 1 else after
+                    return _repeated(states, last, after, count, self._at(place))
                 states = after
             elif (looped := self._loop(step, states, count)) is not None:
                 return looped
@@ -161,10 +162,10 @@ class repeat(Layer):
         return f"repeat(\n{body})"
 
 
-def _repeated(before: States, last: States, first: States, count: int) -> States:
+def _repeated(before: States, last: States, first: States, count: int, who: str) -> States:
     """The dry states `last`, with the operations from `before` to `first` done `count` times."""
     if not isinstance(last, KernelState):
-        return jax.tree.map(lambda k: k.replace(program="a repeat has several inputs"), last)
+        return jax.tree.map(lambda k: k.replace(program=f"{who} has several inputs"), last)
     assert isinstance(before, KernelState) and isinstance(first, KernelState)
     if isinstance(first.program, str) or isinstance(before.program, str):
         return last

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from jax import Array
 
 from ntkbatch._backends import dispatch
 from ntkbatch._core import sameness
+from ntkbatch._core.hints import at_run_time
 from ntkbatch._core.kernel import MATRICES, Kernel
 from ntkbatch._jaxpr import staleness
 from ntkbatch._network import input_state, masks
@@ -72,8 +74,12 @@ def evaluate(
         return _without_hidden(k, fused.masks, *shown) if fused.masks else k
 
     def read(k: KernelState, x: Examples) -> tuple[Array, Array | None]:
-        values, mask = masks.split(jnp.asarray(x), keywords["mask_constant"])
-        return input_state.channels_last(values.astype(dtype), k), mask
+        values, mask = masks.split(at_run_time(jnp.asarray(x)), keywords["mask_constant"])
+        values = input_state.channels_last(values.astype(dtype), k)
+        if lowering.flattens:  # The reference rules are left one position to take the mean of.
+            position = () if fused else (1,) * len(k.spatial)
+            values = values.reshape(values.shape[0], *position, math.prod(values.shape[1:]))
+        return values, mask
 
     def enter(k: KernelState) -> KernelState:
         if alone and keywords["pattern"] is not None:

@@ -1,6 +1,7 @@
 """What passes from layer to layer: a kernel, or in a dry run only its description."""
 
 import dataclasses
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -52,6 +53,10 @@ class Context:
     """See `Traits` for these two."""
     whole_positions: str | None = None
     """A layer that needs the input's mask to hide all channels of a position or none."""
+    origins: weakref.WeakKeyDictionary[ops.Op, str] = dataclasses.field(
+        default_factory=weakref.WeakKeyDictionary
+    )
+    """The layer that each operation came from. The keys are weak, since they may hold tracers."""
 
 
 @dataclasses.dataclass(frozen=True)

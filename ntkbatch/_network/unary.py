@@ -127,6 +127,7 @@ class Unary(Layer):
                 op = "may get positions that are hidden in only some of their channels"
             steps = op if isinstance(op, tuple) else (op,)
             static["program"] = f"{who} {op}" if isinstance(op, str) else (*k.program, *steps)
+            k.context.origins.update({step: who for step in steps if not isinstance(step, str)})
         return k.replace(**static)
 
     def _filled(self, k: KernelState, static: Changes) -> KernelState:

@@ -59,6 +59,12 @@ def between_sets(program: Program, equal: ArrayLike) -> Program:
     return jax.tree.map(told, program, is_leaf=lambda op: isinstance(op, ops.Dropout))
 
 
+def flattens_first(program: Program) -> bool:
+    """Whether only linear maps of single positions precede Flatten, which commutes with those."""
+    rest = (op for op in program if not isinstance(op, ops.Affine) or op.window is not None)
+    return isinstance(next(rest, None), ops.Flatten)
+
+
 def last_pool(program: Program) -> int:
     """The index of the last operation that pools, or -1."""
     return next((i for i in reversed(range(len(program))) if pools(program[i : i + 1])), -1)

@@ -90,8 +90,6 @@ def _schedule(structure: TreeDef, example_shape: Shape) -> Schedule:
     spatial, channels = example_shape[:-1], example_shape[-1]
     if not math.prod(example_shape):
         raise UnsupportedError(f"The examples, of shape {example_shape}, are empty.")
-    if _flattens_first(program):
-        spatial, channels = (), math.prod(example_shape)
     reader = Reader(program, spatial)
     stages = reader.stages
     reaches = list(zip(_reaches(stages, True), _reaches(stages, False), strict=True))
@@ -161,12 +159,6 @@ def _schedule(structure: TreeDef, example_shape: Shape) -> Schedule:
         example_shape[:-1],
         places,
     )
-
-
-def _flattens_first(program: ops.Program) -> bool:
-    """Whether only linear maps of single positions precede Flatten, which commutes with those."""
-    rest = (op for op in program if not isinstance(op, ops.Affine) or op.window is not None)
-    return isinstance(next(rest, None), ops.Flatten)
 
 
 def _activates(stage: Stage) -> bool:

@@ -21,7 +21,7 @@ FIND = gpu.find.__wrapped__
 
 def chosen(program, shape, asked="auto"):
     workload = Workload(shape, np.dtype("float32"), jax.default_backend(), True)
-    return dispatch.choose(program, workload, asked).backend.name
+    return dispatch.choose(program, workload, asked, {}).backend.name
 
 
 @pytest.fixture

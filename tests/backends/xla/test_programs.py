@@ -141,10 +141,10 @@ def test_inside_shard_map(mapped, monkeypatch):
 
 def test_choice_says_why():
     workload = Workload((4,), np.dtype("float32"), "gpu", True)
-    backend, reason = dispatch.choose(mlp(), workload, "auto")
+    backend, reason, _ = dispatch.choose(mlp(), workload, "auto", {})
     assert backend.name == "xla" and "GPU" in reason
     with pytest.raises(ValueError, match=r"cannot serve.*run on CPUs"):
-        dispatch.choose(mlp(), workload, "native")
+        dispatch.choose(mlp(), workload, "native", {})
     kernel_fn, x = stax.Dense(1).kernel_fn, np.ones((2, 5, 4), "float32")
     assert kernel_fn._traits(x).backend == "reference"
     with pytest.raises(ValueError, match=r"cannot serve.*Flatten"):
