@@ -16,9 +16,10 @@ ELEMENTWISE = frozenset(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil
     clamp complex conj convert_element_type copy cos cosh digamma div eq erf erf_inv erfc
     exp exp2 expm1 floor ge gt igamma igammac imag integer_pow is_finite le lgamma log log1p
-    logistic lt max min mul name ne neg nextafter not or polygamma pow pvary real
-    reduce_precision rem round rsqrt select_n sharding_constraint shift_left shift_right_arithmetic
-    shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh xor""".split()  # noqa: SIM905
+    logistic lt max min mul name ne neg nextafter not ntkbatch_at_run_time or polygamma pow
+    pvary real reduce_precision rem round rsqrt select_n sharding_constraint shift_left
+    shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh
+    xor""".split()  # noqa: SIM905
 )
 REDUCTIONS = frozenset(
     {"argmax", "argmin", *(f"reduce_{op}" for op in ("and", "max", "min", "or", "prod", "sum"))}

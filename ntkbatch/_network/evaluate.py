@@ -76,9 +76,8 @@ def evaluate(
     def read(k: KernelState, x: Examples) -> tuple[Array, Array | None]:
         values, mask = masks.split(at_run_time(jnp.asarray(x)), keywords["mask_constant"])
         values = input_state.channels_last(values.astype(dtype), k)
-        if lowering.flattens:  # The reference rules are left one position to take the mean of.
-            position = () if fused else (1,) * len(k.spatial)
-            values = values.reshape(values.shape[0], *position, math.prod(values.shape[1:]))
+        if lowering.flattens:  # XLA would join this reshape to later ones, and copy the data.
+            values = at_run_time(values.reshape(values.shape[0], math.prod(values.shape[1:])))
         return values, mask
 
     def enter(k: KernelState) -> KernelState:

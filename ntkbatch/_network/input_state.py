@@ -59,15 +59,20 @@ def with_masks(k: KernelState, mask1: Array | None, mask2: Array | None) -> Kern
 
 
 def from_arrays(k: KernelState, x1: Array, x2: Array | None, ntk: bool) -> KernelState:
-    """Fills in the dry `k` with the kernel of the inputs, which have their channels last."""
+    """Fills in the dry `k` with the kernel of the inputs, which have their channels last.
+
+    Images that are given as vectors get one position, which holds the mean over all of them.
+    """
     spatial = not k.diagonal_spatial
-    return k.replace(
+    k = k.replace(
         nngp=_gram(x1, x1 if x2 is None else x2, True, spatial),
         ntk=jnp.zeros((), x1.dtype) if ntk else None,
         cov1=_gram(x1, x1, not k.diagonal_batch, spatial),
         cov2=None if x2 is None else _gram(x2, x2, not k.diagonal_batch, spatial),
         same=alike(x1, x1 if x2 is None else x2),
     )
+    missing = (1,) * (len(k.shape1) - x1.ndim) * (1 + spatial)
+    return k.map(lambda matrix: matrix.reshape(*matrix.shape, *missing))
 
 
 def from_kernel(k: KernelState, given: Kernel, dtype: np.dtype, ntk: bool) -> KernelState:
