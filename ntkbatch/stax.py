@@ -1,7 +1,9 @@
 """Layers. Each is a pytree, and unpacks to `(init_fn, apply_fn, kernel_fn)`."""
 
 from ntkbatch._layers.activations.elementwise import Elementwise, ElementwiseNumerical
+from ntkbatch._layers.activations.elu import Elu
 from ntkbatch._layers.activations.exponentials import Cos, Exp, Gabor, Gaussian, Rbf, Sin
+from ntkbatch._layers.activations.logistic import Silu, Softplus, Tanh
 from ntkbatch._layers.activations.powers import (
     ExpNormalized,
     Hermite,
@@ -11,7 +13,7 @@ from ntkbatch._layers.activations.powers import (
     Sign,
 )
 from ntkbatch._layers.activations.rectifiers import ABRelu, Abs, LeakyRelu, Relu
-from ntkbatch._layers.activations.sigmoids import Erf, Gelu, Sigmoid_like, Tanh
+from ntkbatch._layers.activations.sigmoids import Erf, Gelu, Sigmoid_like
 from ntkbatch._layers.affine import Conv, Dense
 from ntkbatch._layers.attention import AttentionMechanism, GlobalSelfAttention, PositionalEmbedding
 from ntkbatch._layers.branching import FanOut, Identity
@@ -46,6 +48,7 @@ __all__ = [
     "Dropout",
     "Elementwise",
     "ElementwiseNumerical",
+    "Elu",
     "Erf",
     "Exp",
     "ExpNormalized",
@@ -76,8 +79,10 @@ __all__ = [
     "Relu",
     "Sigmoid_like",
     "Sign",
+    "Silu",
     "Sin",
     "Slice",
+    "Softplus",
     "SumPool",
     "Tanh",
     "layer",

@@ -16,6 +16,7 @@ from ntkbatch._backends.protocol import Backend, Workload
 from ntkbatch._backends.xla.backend import XlaBackend
 from ntkbatch._core.sameness import pin
 from ntkbatch._core.types import PyTree, TreeDef
+from ntkbatch._program import structure
 from ntkbatch._program.ops import Program
 
 T = TypeVar("T")
@@ -81,8 +82,11 @@ def _everywhere(name: str, method: Callable[[Backend], Callable[..., T]]) -> Cal
     if BACKENDS[name].portable:
         return own
 
-    def primal(*args: object) -> T:
-        return fallback.unless_exported(own(*args), portable, *args)
+    def primal(program: Program, *args: object) -> T:
+        results = own(program, *args)
+        if structure.tables(program):
+            results = fallback.where_missing(results, lambda: portable(program, *args))
+        return fallback.unless_exported(results, portable, program, *args)
 
     function = jax.custom_jvp(primal)
 

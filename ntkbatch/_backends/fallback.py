@@ -1,4 +1,4 @@
-"""Puts the portable form in the place of a native call, in a program that is being exported.
+"""Puts the portable form in the place of a native call, in an exported program or past a table.
 
 Nothing tells a function, while it is traced, that `jax.export` will lower it, and `jit` may reuse
 an older trace. So native results pass through a primitive, which decides when it is lowered.
@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import mlir
 
@@ -30,6 +31,21 @@ def unless_exported(results: T, portable: Callable[..., T], *args: object) -> T:
         return jax.tree.leaves(portable(*given.unflatten(operands)))
 
     return wanted.unflatten(_fallback_p.bind(*values, *operands, count=len(values), portable=flat))
+
+
+def where_missing(results: T, portable: Callable[[], T]) -> T:
+    """`results`, with each NaN replaced. `portable` runs only if there is one."""
+
+    def filled(given: T) -> T:
+        return jax.tree.map(lambda a, b: jnp.where(jnp.isnan(a), b, a), given, portable())
+
+    def fill(state: tuple[Array, T]) -> tuple[Array, T]:
+        # The condition keeps XLA from moving the work out of the loop.
+        return state[0] & False, lax.cond(state[0], filled, lambda given: given, state[1])
+
+    missing = sum(jnp.isnan(result).any() for result in jax.tree.leaves(results)) > 0
+    # A loop of at most one turn, since `vmap` would make a `cond` run both branches.
+    return lax.while_loop(lambda state: state[0], fill, (jnp.asarray(missing), results))[1]
 
 
 def _passed(*operands: Array, count: int, portable: Portable) -> list[Array]:

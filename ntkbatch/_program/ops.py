@@ -116,7 +116,7 @@ class Compiled(NamedTuple):
     columns: int = 0
     """How many values it keeps for each example, beyond those that its struct declares."""
     data: bytes = b""
-    """float32 numbers that it reads."""
+    """A table that it reads, in float32. Outside the table's range its results are NaN."""
 
 
 class Formula(Protocol):

@@ -65,6 +65,12 @@ def flattens_first(program: Program) -> bool:
     return isinstance(next(rest, None), ops.Flatten)
 
 
+def tables(program: Program) -> tuple[bytes, ...]:
+    """What its compiled activations read. Those follow a user's function, if that changes."""
+    forms = (op.rule._compiled for op in walk(program) if isinstance(op, ops.Pointwise))
+    return tuple(form.data for form in forms if not isinstance(form, str) and form.data)
+
+
 def last_pool(program: Program) -> int:
     """The index of the last operation that pools, or -1."""
     return next((i for i in reversed(range(len(program))) if pools(program[i : i + 1])), -1)

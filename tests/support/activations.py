@@ -48,6 +48,9 @@ SHARED = {
 }
 ACTIVATIONS = SHARED | {
     "Tanh": lambda s: s.Tanh(),
+    "Silu": lambda s: s.Silu(),
+    "Softplus": lambda s: s.Softplus(),
+    "Elu": lambda s: s.Elu(),
     "Relu": lambda s: s.Relu(),
     "ABRelu": lambda s: s.ABRelu(-0.3, 1.2),
     "Erf": lambda s: s.Erf(1.1, 0.7, 0.3),

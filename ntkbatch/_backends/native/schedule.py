@@ -13,6 +13,7 @@ from ntkbatch._backends.native import library, steps
 from ntkbatch._backends.native.steps import Reader, Stage, UnsupportedError
 from ntkbatch._core.types import AnyArray, Shape, TreeDef
 from ntkbatch._program import ops, unit_table, units
+from ntkbatch._program.structure import tables
 
 RECTANGLE, TRIANGLE, VARIANCES = range(3)
 _LARGEST = 2**31 - 1
@@ -81,11 +82,11 @@ class Schedule:
 
 def find(program: ops.Program, example_shape: Shape) -> Schedule:
     """Raises `UnsupportedError` for a program that the C++ cannot run."""
-    return _schedule(jax.tree.structure(tuple(program)), tuple(example_shape))
+    return _schedule(jax.tree.structure(tuple(program)), tuple(example_shape), tables(program))
 
 
 @functools.lru_cache(maxsize=64)
-def _schedule(structure: TreeDef, example_shape: Shape) -> Schedule:
+def _schedule(structure: TreeDef, example_shape: Shape, _tables: tuple[bytes, ...]) -> Schedule:
     program = structure.unflatten(range(structure.num_leaves))
     spatial, channels = example_shape[:-1], example_shape[-1]
     if not math.prod(example_shape):

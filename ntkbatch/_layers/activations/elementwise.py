@@ -1,6 +1,7 @@
 """Activations that the user defines, by a formula for their kernel or by the function alone."""
 
 import math
+import weakref
 from collections.abc import Callable
 
 import jax
@@ -8,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ntkbatch._core import arguments
+from ntkbatch._core import arguments, compat, constants
+from ntkbatch._core.hints import vary_like
 from ntkbatch._core.sameness import pin
+from ntkbatch._layers.activations import hermite_table
 from ntkbatch._layers.activations.activation import Pointwise
 from ntkbatch._network.state import Changes, KernelState
 from ntkbatch._network.static_function import StaticFunction
@@ -17,6 +20,13 @@ from ntkbatch._program import angles, ops
 from ntkbatch._program.pair import Pair
 
 Function = Callable[..., Array]
+
+# With fewer nodes the rule's own error shows in the first digits, and programs may rely on those.
+_LEAST_SERIES_DEG = 10
+_TERMS_AT_ONCE = 8
+_tables: weakref.WeakKeyDictionary[Function, dict[int, tuple[object, ops.Compiled | str]]]
+_tables = weakref.WeakKeyDictionary()
+"""By function and number of terms: what the functions read, and the table that they then gave."""
 
 
 class UserDefined(Pointwise):
@@ -89,12 +99,14 @@ class Elementwise(UserDefined):
 class ElementwiseNumerical(UserDefined):
     """Any smooth activation, with its kernel by Gauss-Hermite quadrature.
 
-    For independent standard x and y, u = sqrt(q1) x and v = sqrt(q2) (x cos t + y sin t) (Han et
-    al., 2022). The error grows with the variance, and is large if `fn` has a kink.
+    From `deg` 10 on, the kernel is the first 2 `deg` terms of Mehler's series, whose coefficients
+    come from as many nodes. Below, it is a double sum over `deg` nodes for each of x and y, with
+    u = sqrt(q1) x and v = sqrt(q2) (x cos t + y sin t) (Han et al., 2022), which is far slower. The
+    error grows with the variance, and is large if `fn` has a kink.
 
     Args:
         fn: The activation, from a scalar to a scalar.
-        deg: The number of nodes for each of x and y. The work grows as its square.
+        deg: The degree of the quadrature. Raise it until the kernel stops changing.
         df: The derivative of `fn`. By default JAX finds it.
 
     Returns:
@@ -116,9 +128,47 @@ class ElementwiseNumerical(UserDefined):
         self._set_functions(fn=fn, df=df)
         self._set(deg=arguments.positive("deg", deg))
 
+    @property
+    def _functions(self) -> tuple[Function, Function]:
+        return self.fn, self.df or _slope(self.fn)
+
     def _expectations(self, pair: Pair) -> tuple[Array, Array]:
-        dtype, functions = pair.cov.dtype, (self.fn, self.df or _slope(self.fn))
         s1, s2 = angles.root(pair.q1), angles.root(pair.q2)
+        rule = self._double_sum if self.deg < _LEAST_SERIES_DEG else self._series
+        value, slope = rule(pair, s1, s2)
+        # Where a variance is 0 the angle is fixed, and so misses the derivative in K.
+        return value + jnp.where(s1 * s2 == 0, pair.cov * slope, 0), slope
+
+    def _series(self, pair: Pair, s1: Array, s2: Array) -> list[Array]:
+        dtype, cosine = pair.cov.dtype, pair.cosine
+        nodes, matrix = (a.astype(dtype) for a in hermite_table.gauss_hermite(2 * self.deg))
+        matrix = np.pad(matrix, ((0, 0), (0, -len(nodes) % _TERMS_AT_ONCE)))
+        matrix = matrix.T.reshape(-1, _TERMS_AT_ONCE, len(nodes))
+
+        def coefficients(f: Function, s: Array) -> Array:
+            values = _each(f, jnp.tensordot(nodes, s, 0, precision="highest")).astype(dtype)
+            return jnp.tensordot(matrix, values, 1, precision="highest")
+
+        def terms(group: Array | int, sides: list[list[Array]]) -> list[Array]:
+            # No power is carried from group to group, since reverse mode would keep each.
+            power, square = jnp.ones_like(cosine), cosine**_TERMS_AT_ONCE
+            for bit in range((len(matrix) - 1).bit_length()):
+                power, square = jnp.where(group >> bit & 1, power * square, power), square**2
+            sums = [0.0, 0.0]
+            for k in reversed(range(_TERMS_AT_ONCE)):
+                sums = [t * cosine + a[k] * b[k] for t, (a, b) in zip(sums, sides, strict=True)]
+            return [total * power for total in sums]
+
+        def add(sums: list[Array], group: tuple[Array, list[list[Array]]]) -> tuple[list, None]:
+            return jax.tree.map(jnp.add, sums, terms(*group)), None
+
+        sides = [[coefficients(f, s) for s in (s1, s2)] for f in self._functions]
+        zeros = vary_like([jnp.zeros_like(cosine)] * 2, (cosine, sides))
+        groups = np.arange(len(matrix), dtype=np.int32), sides
+        return lax.scan(jax.checkpoint(add, prevent_cse=False), zeros, groups, reverse=True)[0]
+
+    def _double_sum(self, pair: Pair, s1: Array, s2: Array) -> list[Array]:
+        dtype, functions = pair.cov.dtype, self._functions
         along, across = s2 * pair.cosine, s2 * pair.sine
 
         def terms(node: Array) -> list[Array]:
@@ -133,12 +183,37 @@ class ElementwiseNumerical(UserDefined):
         # loop, whose carry then varies under `shard_map` as the function's own data do.
         first, *rest = nodes = _nodes(self.deg).astype(dtype)
         step = jax.checkpoint(add, prevent_cse=False)
-        value, slope = lax.scan(step, terms(first), nodes[1:])[0] if rest else terms(first)
-        # Where a variance is 0 the angle is fixed, and so misses the derivative in K.
-        return value + jnp.where(s1 * s2 == 0, pair.cov * slope, 0), slope
+        return lax.scan(step, terms(first), nodes[1:])[0] if rest else terms(first)
 
     def _lower(self, k: KernelState) -> ops.Op | str:
-        return "has no closed form"
+        if self.deg < _LEAST_SERIES_DEG:
+            return f"is fused only if its `deg` is at least {_LEAST_SERIES_DEG}"
+        return super()._lower(k)
+
+    @property
+    def _compiled(self) -> ops.Compiled | str:
+        known, state = _tables.setdefault(self.fn, {}), constants.snapshot((self.fn, self.df))
+        if self.deg not in known or known[self.deg][0] != state:
+            known[self.deg] = state, self._tabulated()
+        return known[self.deg][1]
+
+    def _tabulated(self) -> ops.Compiled | str:
+        def both(points: Array) -> Array:
+            return jnp.stack([_each(f, points).astype(points.dtype) for f in self._functions])
+
+        count = 2 * self.deg
+        with compat.outside_transforms(), compat.enable_x64(True):
+            try:
+                traced = jax.make_jaxpr(both)(np.zeros(1))
+            except (TypeError, ValueError):
+                return "has a function that fails in float64"
+            if any(isinstance(constant, jax.core.Tracer) for constant in traced.consts):
+                return "has a function that reads a traced value"
+            with jax.debug_nans(False), jax.debug_infs(False):
+                table = hermite_table.tabulated(lambda x: np.array(jax.jit(both)(x)), count)
+        if table is None:
+            return "has a function that is not smooth away from 0"
+        return ops.Compiled("Tabulated", count, 2 * count, table)
 
 
 def _nodes(deg: int) -> np.ndarray:

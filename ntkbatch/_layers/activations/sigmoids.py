@@ -1,4 +1,4 @@
-"""Erf, and the activations whose kernels are built from the arcsine that Erf's is."""
+"""Erf and Gelu, whose kernels are built from one arcsine."""
 
 import math
 from collections.abc import Iterator
@@ -6,8 +6,8 @@ from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
+from jax import Array
+from jax.typing import ArrayLike
 
 from ntkbatch._core import arguments
 from ntkbatch._core.types import Scalar
@@ -16,34 +16,6 @@ from ntkbatch._network.rule import log_variance
 from ntkbatch._network.state import KernelState, Scaled
 from ntkbatch._program import ops
 from ntkbatch._program.pair import Pair
-
-# (w, b) with tanh(x) = sum of w erf(b x), by bytes per number. The logistic distribution is a scale
-# mixture of Gaussians, so few terms suffice. They are a least-squares fit to tanh and its slope on
-# [0, 20], and miss either by at most 8e-7 and 4e-11 on the whole line.
-_MIXTURES = {
-    4: (
-        (0.012943755857571218, 1.7608257859459788),
-        (0.1393766097999245, 1.3166551666250517),
-        (0.34771383202207906, 0.9888286749809817),
-        (0.3427774236455604, 0.7370335837641577),
-        (0.1419488820922738, 0.5451749401955135),
-        (0.015239311809527312, 0.39823285131524183),
-    ),
-    8: (
-        (6.231877278352189e-05, 2.339334604074619),
-        (0.0023451077647486107, 1.9245827530722122),
-        (0.020666458224517417, 1.6053107283055494),
-        (0.07826532011505634, 1.3430860410621672),
-        (0.16662801877570133, 1.1229632689387834),
-        (0.23170564995456194, 0.9368118430670996),
-        (0.22865360104361082, 0.7793227422912566),
-        (0.16381817574645077, 0.6466186431917277),
-        (0.0808533745422702, 0.535410715426251),
-        (0.023752918129713904, 0.4423087519266175),
-        (0.003147051884540314, 0.36356530457567876),
-        (0.00010200503912456693, 0.2942582923850606),
-    ),
-}
 
 
 class Erf(Pointwise):
@@ -140,48 +112,14 @@ class Gelu(Pointwise):
         return jax.nn.gelu(x, approximate=self.approximate)
 
     def _expectations(self, pair: Pair) -> tuple[Array, Array]:
-        d = pair.damped(1.0)
-        both_positive, w = 0.25 + d.arcsine / (2 * math.pi), d.r / d.cosine
-        bend = d.z * d.z * w + pair.q1 * jnp.sqrt(d.u1) * (pair.q2 * jnp.sqrt(d.u2)) * d.cosine
-        slope = both_positive + d.z / d.cosine * (d.u1 + d.u2 + w * w) / (2 * math.pi)
-        return pair.cov * both_positive + bend / (2 * math.pi), slope
+        return gelu_expectations(pair, 1.0, 1.0)
 
 
-class Tanh(Pointwise):
-    """tanh(x). Its kernel has no closed form, and is computed as that of a sum of Erfs.
-
-        E[erf(b u) erf(c v)] = (2 / pi) arcsin(2 b c K / sqrt((1 + 2 b^2 q1) (1 + 2 c^2 q2)))
-
-    The sum is near tanh on the whole line, so the error does not grow with the variance, as that
-    of a quadrature does.
-
-    Returns:
-        An activation layer, with no params.
-
-    Example:
-        >>> print(f"{stax.Tanh().apply_fn((), np.ones(1))[0]:.3f}")
-        0.762
-    """
-
-    def __init__(self) -> None:
-        pass
-
-    def _function(self, x: Array) -> Array:
-        return jnp.tanh(x)
-
-    def _expectations(self, pair: Pair) -> tuple[Array, Array]:
-        mixture = _MIXTURES[pair.cov.dtype.itemsize]
-        terms = [
-            (2 / math.pi * w * v, 2 * b * b, 2 * c * c) for w, b in mixture for v, c in mixture
-        ]
-        terms.sort()  # Small terms first, which rounds less.
-
-        def add(sums: tuple[Array, Array], term: Array) -> tuple[tuple[Array, Array], None]:
-            weight, gain1, gain2 = term
-            d = pair.damped(gain1, gain2)
-            slope = weight * jnp.sqrt(gain1 * gain2) * d.r / d.cosine
-            return (sums[0] + weight * d.arcsine, sums[1] + slope), None
-
-        zero = 0 * lax.stop_gradient(pair.cov + pair.gap)  # Varies as they do under `shard_map`.
-        step = jax.checkpoint(add, prevent_cse=False)
-        return lax.scan(step, (zero, zero), np.array(terms, zero.dtype))[0]
+def gelu_expectations(pair: Pair, gain1: ArrayLike, gain2: ArrayLike) -> tuple[Array, Array]:
+    """Those of u Phi(sqrt(gain1) u) and v Phi(sqrt(gain2) v)."""
+    d, gain = pair.damped(gain1, gain2), (gain1 * gain2) ** 0.5
+    both_positive, w = 0.25 + d.arcsine / (2 * math.pi), d.r / d.cosine
+    scales = pair.q1 * jnp.sqrt(d.u1) * (pair.q2 * jnp.sqrt(d.u2))
+    bend = d.z * d.z * w / gain + gain * scales * d.cosine
+    slope = both_positive + d.z / d.cosine * (d.u1 + d.u2 + w * w) / (2 * math.pi)
+    return pair.cov * both_positive + bend / (2 * math.pi), slope

@@ -17,8 +17,9 @@ from ntkbatch._program import ops
 
 NAMES = ["Erf", "Gelu", "Sin", "Cos", "Rbf", "Exp", "Gaussian", "Gaussian_growing", "Gabor", "Sign"]
 NAMES += ["RectifiedMonomial_0", "RectifiedMonomial_3", "Monomial", "Hermite", "Polynomial"]
-NAMES += ["ExpNormalized"]
+NAMES += ["ExpNormalized", "Tanh", "Softplus", "Silu", "Elu"]
 LISTED = {name: ACTIVATIONS[name](stax) for name in NAMES}
+LISTED["ElementwiseNumerical"] = stax.ElementwiseNumerical(jax.nn.sigmoid, 10)
 GET = ("nngp", "ntk")
 
 

@@ -56,41 +56,6 @@ def test_coefficients_can_be_traced(x64):
     assert_close(slopes[1], (values[2] - values[0]) / 2e-5, 1e-8)
 
 
-def tanh_by_quadrature(q1, q2, cosine):
-    """The trapezoidal rule, which converges geometrically, on nodes that crowd where tanh bends."""
-    s = np.linspace(-1, 1, 401)
-
-    def nodes(mean, deviation):
-        low, high = (np.arcsinh(mean + side * 9 * deviation) for side in (-1, 1))
-        u = np.sinh((high + low) / 2 + (high - low) / 2 * s)
-        weight = np.exp(-(((u - mean) / deviation) ** 2) / 2) * np.hypot(1, u)
-        return u, weight / weight.sum(-1, keepdims=True)
-
-    u, outer = nodes(0, q1**0.5)
-    v, inner = cosine * (q2 / q1) ** 0.5 * u[:, None], 1
-    if abs(cosine) < 1:
-        v, inner = nodes(v, (q2 * (1 - cosine**2)) ** 0.5)
-    functions = np.tanh, lambda x: 1 - np.tanh(x) ** 2
-    return np.array([(outer * f(u)) @ (inner * f(v)).sum(-1) for f in functions])
-
-
-def test_tanh_against_quadrature(dtype):
-    variances = 10.0 ** np.array([-8, -2, -0.5, 0, 0.5, 1, 2, 4, 8])
-    cosines = np.array([1, 0.9, 0.3, -0.6])
-    directions = np.sqrt(2) * np.stack([cosines, np.sqrt(1 - cosines**2)], -1)
-    x = (variances[:, None, None] ** 0.5 * directions).reshape(-1, 2)
-    found = stax.serial(stax.Dense(1), stax.Tanh()).kernel_fn(x[::4], x, BOTH)
-    found = np.reshape(found, (2, len(variances), len(variances), len(cosines)))
-    own = [tanh_by_quadrature(q, q, 1) * (1, q) for q in variances]
-    worst = 0
-    for i, j, k in np.ndindex(found.shape[1:]):
-        if j in (i, 3):
-            q1, q2, cosine = variances[i], variances[j], cosines[k]
-            right = tanh_by_quadrature(q1, q2, cosine) * (1, cosine * (q1 * q2) ** 0.5)
-            worst = max(worst, *np.abs(found[:, i, j, k] - right) / np.sqrt(own[i] * own[j]))
-    assert worst < {"float32": 2e-6, "float64": 5e-11}[dtype]
-
-
 def test_where_neural_tangents_is_wrong():
     x = np.random.RandomState(0).normal(size=(2, 3, 2)).astype(np.float32)
     layers = stax.Sign(), stax.RectifiedMonomial(1), stax.Relu(), stax.RectifiedMonomial(2)
@@ -125,9 +90,9 @@ def test_fused_against_reference(x64):
 
 def test_the_native_backend_declines_and_keeps_the_layers_before():
     head = stax.Conv(1, (2, 2)), stax.Relu(), stax.Flatten(), stax.Dense(1)
-    kernel_fn, x = stax.serial(*head, stax.Gabor()).kernel_fn, np.ones((2, 3, 3, 1))
+    kernel_fn, x = stax.serial(*head, stax.Polynomial([1.0] * 9)).kernel_fn, np.ones((2, 3, 3, 1))
     with jax.default_device(jax.devices("cpu")[0]):
-        with pytest.raises(ValueError, match="no rule for Gabor"):
+        with pytest.raises(ValueError, match="Polynomial of up to 8"):
             kernel_fn(x, backend="native")
         assert kernel_fn._traits(x).backend == "native+reference"
 

@@ -2,15 +2,19 @@
 // and name it here.
 #pragma once
 
+#include "activations/elu.h"
 #include "activations/exponentials.h"
+#include "activations/logistic.h"
 #include "activations/powers.h"
 #include "activations/sigmoids.h"
+#include "activations/tabulated.h"
 
 namespace ntkbatch {
 namespace {
 
-using Activations = List<Erf, Gelu, Wave, Rbf, Exp, Gaussian, Gabor, Sign, Heaviside, Monomial,
-                         RectifiedMonomial, Hermite, Polynomial, ExpNormalized>;
+using Activations =
+    List<Erf, Gelu, Wave, Rbf, Exp, Gaussian, Gabor, Sign, Heaviside, Monomial, RectifiedMonomial,
+         Hermite, Polynomial, ExpNormalized, Tanh, Softplus, Silu, Elu, Tabulated>;
 
 }  // namespace
 }  // namespace ntkbatch

@@ -93,8 +93,8 @@ NTKBATCH_INLINE Midway<T, N> begin(const Factors<T>& f, const Cell<T, Ntk, N>& c
     k = if_less(T(0), half_p, k, T(0)), t = if_less(T(0), half_p, t, t * (1 - f.m_pi / 2));
   }
   P gap = fma(half_p, shortened<T>(2, 16), is_acute(R) ? -k : -abs(k));  // p - |K|
-  if (Ntk && sensitivity<R>() == kToAngle &&
-      !is_acute(R)) {  // Parallel patches are common in the input.
+  // Parallel patches are common in the input.
+  if ((Ntk || R >= kListedRule) && sensitivity<R>() == kToAngle && !is_acute(R)) {
     gap = if_less(gap, half_p * (6 * Number<T>::kEpsilon), T(0), gap);
   }
   if (Ntk) gap = difference_if_less(g, half_p, mismatch, gap);

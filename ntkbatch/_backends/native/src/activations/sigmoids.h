@@ -35,7 +35,17 @@ struct Erf : DampedFormula {
   }
 };
 
-// x Phi(x) (Tsuchida et al. 2021).
+// Those of x Phi(x) (Tsuchida et al. 2021).
+template <class P>
+NTKBATCH_INLINE Moments<P> gelu_moments(const Damped<P>& d, const P& cov, const P& p) {
+  using T = typename P::Scalar;
+  constexpr T kPerTurn = 1 / (2 * kPi);
+  P both_positive = fma(d.angle(), kPerTurn, T(0.25)), secant = quick_ratio(P(T(1)), d.cosine);
+  P w = d.r * secant, bend = fma(d.z * d.z, w, p * d.r * p * d.cosine);
+  return {fma(cov, both_positive, bend * kPerTurn),
+          fma(d.z * secant * kPerTurn, fma(w, w, d.u), both_positive)};
+}
+
 struct Gelu : DampedFormula {
   static constexpr char kName[] = "Gelu";
 
@@ -45,14 +55,7 @@ struct Gelu : DampedFormula {
   }
   template <class C, class P, class... Sides>
   static NTKBATCH_INLINE Moments<P> moments(const C*, const Pair<P, Sides...>& pair) {
-    using T = typename P::Scalar;
-    constexpr T kPerTurn = 1 / (2 * kPi);
-    Damped<P> d(pair);
-    P both_positive = fma(d.angle(), kPerTurn, T(0.25)), secant = quick_ratio(P(T(1)), d.cosine);
-    P w = d.r * secant, p = pair.root1 * pair.root2 * T(2);
-    P bend = fma(d.z * d.z, w, p * d.r * p * d.cosine);
-    return {fma(pair.cov, both_positive, bend * kPerTurn),
-            fma(d.z * secant * kPerTurn, fma(w, w, d.u), both_positive)};
+    return gelu_moments(Damped<P>(pair), pair.cov, pair.root1 * pair.root2 * typename P::Scalar(2));
   }
 };
 
