@@ -99,7 +99,7 @@ class Elementwise(UserDefined):
 class ElementwiseNumerical(UserDefined):
     """Any smooth activation, with its kernel by Gauss-Hermite quadrature.
 
-    From `deg` 10 on, the kernel is the first 2 `deg` terms of Mehler's series, whose coefficients
+    From `deg` 10 on, the kernel is at least 2 `deg` terms of Mehler's series, whose coefficients
     come from as many nodes. Below, it is a double sum over `deg` nodes for each of x and y, with
     u = sqrt(q1) x and v = sqrt(q2) (x cos t + y sin t) (Han et al., 2022), which is far slower. The
     error grows with the variance, and is large if `fn` has a kink.
@@ -129,6 +129,10 @@ class ElementwiseNumerical(UserDefined):
         self._set(deg=arguments.positive("deg", deg))
 
     @property
+    def _terms(self) -> int:
+        return -(-2 * self.deg // hermite_table.GROUP) * hermite_table.GROUP
+
+    @property
     def _functions(self) -> tuple[Function, Function]:
         return self.fn, self.df or _slope(self.fn)
 
@@ -141,7 +145,7 @@ class ElementwiseNumerical(UserDefined):
 
     def _series(self, pair: Pair, s1: Array, s2: Array) -> list[Array]:
         dtype, cosine = pair.cov.dtype, pair.cosine
-        nodes, matrix = (a.astype(dtype) for a in hermite_table.gauss_hermite(2 * self.deg))
+        nodes, matrix = (a.astype(dtype) for a in hermite_table.gauss_hermite(self._terms))
         matrix = np.pad(matrix, ((0, 0), (0, -len(nodes) % _TERMS_AT_ONCE)))
         matrix = matrix.T.reshape(-1, _TERMS_AT_ONCE, len(nodes))
 
@@ -201,7 +205,7 @@ class ElementwiseNumerical(UserDefined):
         def both(points: Array) -> Array:
             return jnp.stack([_each(f, points).astype(points.dtype) for f in self._functions])
 
-        count = 2 * self.deg
+        count = self._terms
         with compat.outside_transforms(), compat.enable_x64(True):
             try:
                 traced = jax.make_jaxpr(both)(np.zeros(1))
@@ -213,7 +217,7 @@ class ElementwiseNumerical(UserDefined):
                 table = hermite_table.tabulated(lambda x: np.array(jax.jit(both)(x)), count)
         if table is None:
             return "has a function that is not smooth away from 0"
-        return ops.Compiled("Tabulated", count, 2 * count, table)
+        return ops.Compiled("Tabulated", count, hermite_table.columns(count), table)
 
 
 def _nodes(deg: int) -> np.ndarray:

@@ -34,7 +34,8 @@ from ntkbatch._program.pair import Pair
 _LENGTHS = np.array([0.28723418944549317, 0.14664736511084794, 0.25926562600360414])
 _CHAINS = np.array([4.0, 5.0, 6.0])
 # Below 256 the weights are a least-squares fit, with which all give (1 - c^2)^(-1/2) to 6e-11.
-_NEAR = (*range(8), *(int(n) << octave for octave in range(1, 6) for n in _CHAINS))
+_DENSE = 8
+_NEAR = (*range(_DENSE), *(int(n) << octave for octave in range(1, 6) for n in _CHAINS))
 _NEAR_WEIGHTS = (
     *(1.0, 0.4999999880294534, 0.3750011164958331, 0.31246494821024506, 0.2739735738297671),
     *(0.24144592270345766, 0.2501063812768643, 0.12891697617087555, 0.3579939544895328),
@@ -69,46 +70,59 @@ class Elu(Pointwise):
         cov, dtype = pair.cov, pair.cov.dtype
         (mean1, near1), (mean2, near2) = _near_terms(pair.q1), _near_terms(pair.q2)
         roots, y = [angles.root(q / 2) for q in (pair.q1, pair.q2)], pair.cosine**2
-        # Below 1 / 2 the far terms are nothing, and the logarithm must stay finite.
-        sine_squared = jnp.minimum(pair.gap * (2 - pair.gap), 0.5)
-        log_y = pin(jnp.log(jnp.where(y < 0.5, 0.5, y)), jnp.log1p(-sine_squared))
+        # Below this the octaves' terms are nothing, and the logarithm must stay finite.
+        least = 1 / 64
+        sine_squared = jnp.minimum(pair.gap * (2 - pair.gap), 1 - least)
+        log_y = pin(jnp.log(jnp.where(y < least, least, y)), jnp.log1p(-sine_squared))
 
         def added(sums: list[Array], n: Array | int, term: Array) -> list[Array]:
             rise = cov / (2 * n + 1)
             return [sums[0] + term * rise * (1 + cov / (2 * n + 2)), sums[1] + term * (1 + rise)]
 
-        def add_octave(sums: list[Array], octave: Array) -> tuple[list[Array], None]:
-            for n, weight in zip(*octave, strict=True):
-                first, second = (_fraction(root, n, 5) for root in roots)
-                sums = added(sums, n, weight * first * second * jnp.exp(n * log_y))
+        def add(sums: list[Array], octave: tuple[Array, ...]) -> tuple[list[Array], None]:
+            n, weights, *sides = octave
+            first, second = sides or (_fraction(root, n, 5) for root in roots)
+            for i in range(len(_CHAINS)):
+                sums = added(sums, n[i], weights[i] * first[i] * second[i] * jnp.exp(n[i] * log_y))
             return sums, None
 
         # The terms past n add up to less than n^(-1/2), at any variance. Small ones come first.
-        n = _CHAINS * 2.0 ** np.arange(72 if dtype == np.float64 else 42, 5, -1)[:, None]
-        weights = _LENGTHS * np.sqrt(n / np.pi) * np.exp(-1 / (8 * n))
-        zero = 0 * lax.stop_gradient(cov + pair.gap)  # Varies as they do under `shard_map`.
-        step = jax.checkpoint(add_octave, prevent_cse=False)
-        sums = lax.scan(step, [zero, zero], np.stack([n, weights], 1).astype(dtype))[0]
-        for j in reversed(range(len(_NEAR))):
-            sums = added(sums, _NEAR[j], _NEAR_WEIGHTS[j] * near1[j] * near2[j] * y ** _NEAR[j])
+        far = _CHAINS * 2.0 ** np.arange(6, 73 if dtype == np.float64 else 43)[:, None]
+        far_weights = _LENGTHS * np.sqrt(far / np.pi) * np.exp(-1 / (8 * far))
+        near = (np.array(_NEAR, dtype), np.array(_NEAR_WEIGHTS, dtype), near1, near2)
+        sums = [0 * lax.stop_gradient(cov + pair.gap)] * 2  # Varies as they do under `shard_map`.
+        for octaves in (
+            (far.astype(dtype), far_weights.astype(dtype)),
+            tuple(a[_DENSE:].reshape(-1, len(_CHAINS), *a.shape[1:]) for a in near),
+        ):
+            sums = lax.scan(jax.checkpoint(add, prevent_cse=False), sums, octaves, reverse=True)[0]
+        for n in reversed(range(_DENSE)):
+            sums = added(sums, n, _NEAR_WEIGHTS[n] * near1[n] * near2[n] * y**n)
         level = 0.25 + _PEAK / 2 * (near1[0] + near2[0])
         value, slope = (total / (2 * math.pi) for total in sums)
         return mean1 * mean2 + cov * level + value, level + slope
 
 
 def _fraction(root: Array, n: Array | np.ndarray, depth: int) -> Array:
-    """m_n at q = 2 root^2, unless both are small (Abramowitz and Stegun, 5.1.22)."""
-    order, x, tail = n + 0.5, root * root, 0
-    for k in range(depth, 0, -1):
-        tail = k * (order + k - 1) / (x + order + 2 * k - tail)
+    """m_n at q = 2 root^2 along a new first axis, unless both are small.
+
+    This is the continued fraction 5.1.22 of Abramowitz and Stegun.
+    """
+    order, root = n.reshape(-1, *(1,) * root.ndim) + 0.5, root[None]
+    x = root * root
+
+    def deeper(tail: Array, k: Array) -> tuple[Array, None]:
+        return k * (order + k - 1) / (x + order + 2 * k - tail), None
+
+    tail = lax.scan(deeper, 0 * (x + order), np.arange(depth, 0, -1, dtype=x.dtype))[0]
     return math.sqrt(0.5) * root / (x + order - tail)
 
 
+@jax.jit
 def _near_terms(q: Array) -> tuple[Array, Array]:
     """Elu's mean, and m_n for each of `_NEAR` along a new first axis."""
     is_double = q.dtype == np.float64
-    orders = np.array(_NEAR, q.dtype).reshape(-1, *(1,) * q.ndim)
-    terms = _fraction(angles.root(q / 2)[None], orders, 16)
+    terms = _fraction(angles.root(q / 2), np.array(_NEAR, q.dtype), 16)
     mean = _PEAK * (angles.root(q) + terms[0]) - 0.5
 
     # Where both are small, m_0 comes from the series of erf and the next by recurrence (5.1.14).

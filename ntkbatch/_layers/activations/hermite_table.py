@@ -12,6 +12,7 @@ import numpy as np
 # As in `activations/tabulated.h` of the C++.
 _EDGES = np.array([0, 0.5, 1, 2, 4, 8, 16, 32])
 _ORDERS = 24
+GROUP = 4
 # For float32 and float64: the orders that are read, their rounding, and the error that is allowed.
 _PRECISIONS = ((16, 2.0**-24, 1e-6), (_ORDERS, 2.0**-48, 1e-11))
 _NEEDED = (0.25, 1.0)
@@ -29,6 +30,11 @@ def gauss_hermite(count: int) -> tuple[np.ndarray, np.ndarray]:
     basis = np.stack(rows[1:], 1)
     basis /= np.maximum(np.linalg.norm(basis, axis=1, keepdims=True), np.finfo(float).tiny)
     return nodes, basis[:, :1] * basis
+
+
+def columns(count: int) -> int:
+    """How many values the C++ keeps for each example: those of f and f', with a norm per group."""
+    return 2 * (count + count // GROUP)
 
 
 def tabulated(evaluate: Callable[[np.ndarray], np.ndarray], count: int) -> bytes | None:

@@ -5,6 +5,7 @@ of a quadrature does.
 """
 
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -50,12 +51,15 @@ class Mixture(Pointwise):
     def __init__(self) -> None:
         pass
 
+    def _mixture(self, dtype: np.dtype) -> Sequence[tuple[float, float]]:
+        return _MIXTURES[dtype.itemsize]
+
     def _of_parts(self, pair: Pair, gain1: Array, gain2: Array) -> tuple[Array, Array]:
         """The expectations for two parts, each with its b^2 / 2."""
         raise NotImplementedError
 
     def _expectations(self, pair: Pair) -> tuple[Array, Array]:
-        mixture = _MIXTURES[pair.cov.dtype.itemsize]
+        mixture = self._mixture(pair.cov.dtype)
         terms = [(w * v, b * b / 2, c * c / 2) for w, b in mixture for v, c in mixture]
         terms.sort()  # Small terms first, which rounds less.
 
@@ -106,6 +110,12 @@ class Softplus(Mixture):
 
     def _function(self, x: Array) -> Array:
         return jax.nn.softplus(x)
+
+    def _mixture(self, dtype: np.dtype) -> Sequence[tuple[float, float]]:
+        """Stretched by a few millionths, so that it is exactly log 2 at 0."""
+        parts = super()._mixture(dtype)
+        at_zero = sum(w / b for w, b in parts) / math.sqrt(math.pi)
+        return [(w, b * at_zero / math.log(2)) for w, b in parts]
 
     def _of_parts(self, pair: Pair, gain1: Array, gain2: Array) -> tuple[Array, Array]:
         d = pair.damped(gain1, gain2)

@@ -104,7 +104,12 @@ NTKBATCH_INLINE Midway<T, N> begin(const Factors<T>& f, const Cell<T, Ntk, N>& c
   if (R >= kListedRule) gap = max(T(0), gap);
   if (Ntk) g = mismatch + (is_acute(R) ? gap : fma(min(k, T(0)), T(-2), gap));
   if constexpr (R >= kListedRule) {
-    Moments<P> moments = listed_moments<R>(f.constants, f.fixed, k, gap, first, second);
+    Moments<P> moments;
+    if constexpr (R >= kSharedRule) {
+      moments = shared_moments(f, k, gap, table, stride, pixels);
+    } else {
+      moments = listed_moments<R>(f.constants, f.fixed, k, gap, first, second);
+    }
     if (Ntk) g = if_less(T(0), g, infinity<T>(), g);  // Known only for identical patches.
     return {moments.value, g, t * moments.slope, T(0), T(0)};
   }

@@ -6,7 +6,7 @@
 // Nothing in that cancels, so angles near 0 and pi keep their accuracy at any depth.
 #pragma once
 
-#include "rules.h"
+#include "shared_rules.h"
 
 namespace ntkbatch {
 namespace {
@@ -80,8 +80,16 @@ NTKBATCH_INLINE void dense_step(const Factors<T>& f, const T* row, const Pack<T>
     if (!is_acute(R)) near = max(T(0), near), far = max(T(0), far);
   } else if constexpr (R >= kListedRule) {
     P root1 = first(kRoot), root2 = second(kRoot), half_p = root1 * root2;
-    Moments<P> moments =
-        listed_moments<R>(f.constants, f.fixed, k, half_p * min(near, far), first, second);
+    P gap = half_p * min(near, far);
+    Moments<P> moments;
+    if constexpr (R >= kSharedRule) {
+      moments =
+          shared_moments(f, k, gap,
+                         ColumnPlaces<T>{row + kDenseColumns * kLanes<T>,
+                                         columns + kDenseColumns * N, kLanes<T>, N, 0, 1, true});
+    } else {
+      moments = listed_moments<R>(f.constants, f.fixed, k, gap, first, second);
+    }
     k = moments.value, t = t * moments.slope;
     // Two points move no further apart than the steepest slope allows. That bound keeps identical
     // examples at distance 0, where subtracting K' would leave its rounding.
@@ -116,9 +124,7 @@ void run_dense(const Header& header, int first, int end, const Factors<T>* facto
   for (int s = first; s < end; ++s) {
     auto run = dense_rows<Ntk, kLinearRule, T, N>;
     with_rule(factors[s].rule, [&](auto rule) NTKBATCH_ALWAYS {
-      // The rarer rules are compiled once, with the NTK.
-      run = dense_rows < Ntk || !joins_window<decltype(rule)::kRule>(), plainest(rule.kRule, Ntk),
-      T, N > ;
+      run = dense_rows<Ntk, looped<decltype(rule)::kRule>(Ntk), T, N>;
     });
     run(steps_of(&header)[s], factors[s], row_tables, columns, states, rows, stride);
   }

@@ -3,38 +3,16 @@
 
 #include "cells.h"
 #include "offsets.h"
+#include "shared_rules.h"
 #include "workspace.h"
 
 namespace ntkbatch {
 namespace {
 
-// `Tables` of either kind, so that a long formula is compiled once for both.
-template <class T>
-struct AnyTables {
-  const T* first;
-  const Pack<T>* second;
-  bool one_row;
-
-  NTKBATCH_INLINE AnyTables at(Index place1, Index place2) const {
-    return {first + place1 * (one_row ? 1 : kLanes<T>), second + place2, one_row};
-  }
-  template <int N = 1>
-  NTKBATCH_INLINE Pack<T, N> load1(Index place, Index stride = 0) const {
-    if (one_row) return Tables<T, true>{first, second}.template load1<N>(place, stride);
-    return Tables<T, false>{first, second}.template load1<N>(place, stride);
-  }
-  template <int N = 1>
-  NTKBATCH_INLINE Pack<T, N> load2(Index place, Index stride = 0) const {
-    return Pack<T, N>::load(second + place, stride);
-  }
-};
-
 // A step with no window, or the rest of one whose window is summed. May run in place.
 template <Rule R, class T, bool Ntk, class Table>
-__attribute__((noinline)) void pointwise(const Factors<T>& f, const Cell<T, Ntk>* in,
-                                         Cell<T, Ntk>* out, Index cell_stride, Index height,
-                                         Index width, Table table, Index table_stride,
-                                         Index pixels) {
+void pointwise(const Factors<T>& f, const Cell<T, Ntk>* in, Cell<T, Ntk>* out, Index cell_stride,
+               Index height, Index width, Table table, Index table_stride, Index pixels) {
   constexpr int kN = kRegisters / 16;
   for (Index i = 0; i < height; ++i, in += cell_stride, out += cell_stride) {
     Table row = table.at(i * table_stride, i * table_stride);
@@ -145,28 +123,18 @@ struct ImageSteps {
            extent.count == 1;
   }
 
-  // The code for one rule. Unless it joins the window, `same3x3` is null.
+  // The code for one rule. A shared one has no `same3x3`.
   struct Code {
     decltype(&ntkbatch::pointwise<kLinearRule, T, Ntk, Table>) pointwise;
     decltype(&ImageSteps::same3x3<kLinearRule>) same3x3;
   };
 
-  template <Rule R>
-  static void shared_pointwise(const Factors<T>& f, const One* in, One* out, Index cell_stride,
-                               Index height, Index width, Table table, Index table_stride,
-                               Index pixels) {
-    pointwise<R>(f, in, out, cell_stride, height, width,
-                 AnyTables<T>{table.first, table.second, OneRow}, table_stride, pixels);
-  }
-
   static Code code_for(const Factors<T>& f, Rule chosen) {
     Code code{};
     with_rule(chosen, [&](auto rule) NTKBATCH_ALWAYS {
-      constexpr Rule kRule = plainest(rule.kRule, Ntk);
-      if constexpr (!joins_window<kRule>()) {
-        code.pointwise = shared_pointwise<kRule>;
-      } else {
-        code.pointwise = pointwise<kRule, T, Ntk, Table>;
+      constexpr Rule kRule = looped<decltype(rule)::kRule>(Ntk);
+      code.pointwise = pointwise<kRule, T, Ntk, Table>;
+      if constexpr (kRule < kSharedRule) {
         constexpr Rule kIfTied = Ntk && kRule == kAcuteRule ? kTiedRule : kRule;
         bool tied = f.ntk_gain == f.w_var && f.ntk_bias == f.b_var;
         code.same3x3 = tied ? same3x3<kIfTied> : same3x3<kRule>;

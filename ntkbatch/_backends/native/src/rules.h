@@ -14,6 +14,9 @@ enum Rule : int {
   kReluRule,     // any angle
   kGuardedRule,  // any angle, and T may be other than 0 where a variance is 0
   kListedRule,   // the first of `Activations`; the others follow
+  // These stand for any of those that are called, and not inlined. See `shared_rules.h`.
+  kSharedRule = kListedRule + Activations::kSize,
+  kSharedAngleRule,
 };
 
 constexpr bool is_rectifier(Rule rule) { return rule != kLinearRule && rule < kListedRule; }
@@ -29,14 +32,18 @@ using Listed = typename Item<R - kListedRule, Activations>::Type;
 
 template <Rule R>
 constexpr Sensitivity sensitivity() {
-  if constexpr (R >= kListedRule) return Listed<R>::kSensitivity;
-  return is_rectifier(R) ? kToAngle : kToCovariance;
+  if constexpr (R >= kListedRule && R < kSharedRule) return Listed<R>::kSensitivity;
+  return is_rectifier(R) || R == kSharedAngleRule ? kToAngle : kToCovariance;
 }
 
+// The rule whose loops serve `R` on a CPU.
 template <Rule R>
-constexpr bool joins_window() {
-  if constexpr (R >= kListedRule) return Listed<R>::kJoinsWindow;
-  return true;
+constexpr Rule looped(bool ntk) {
+  if constexpr (R >= kListedRule) {
+    if (!Listed<R>::kIsInlined)
+      return sensitivity<R>() == kToAngle ? kSharedAngleRule : kSharedRule;
+  }
+  return plainest(R, ntk);
 }
 
 template <Rule R>

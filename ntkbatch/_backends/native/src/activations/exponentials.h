@@ -120,12 +120,17 @@ struct Gabor : Formula {
     using T = typename P::Scalar;
     Damped<P> d(pair);
     P secant = quick_ratio(P(T(1)), d.cosine), w = d.r * secant, h = d.u * secant * secant;
-    P k = w * d.z * secant * T(0.5), square = k * k, mass = w * exp(fma(h, T(0.25), T(-0.5)));
-    // |k| < 1 / 4, so a few terms of Taylor's series reach the last digit.
-    P sinh = T(1), cosh = T(1);
-    NTKBATCH_UNROLL for (int n = Number<T>::kIsDouble ? 10 : 6; n > 0; n -= 2) {
-      sinh = fma(sinh, square * T(1.0 / (n * (n + 1))), T(1));
-      cosh = fma(cosh, square * T(1.0 / (n * (n - 1))), T(1));
+    // |k| < 1 / 4 and 0 < h <= 2, so a few terms of each series reach the last digit.
+    constexpr ExpSeries<T> kSeries{};
+    P k = w * d.z * secant * T(0.5), square = k * k, r = fma(h, T(0.25), T(-0.25));
+    P mass =
+        w * T(0.7788007830714049) * fma(r * r, polynomial(kSeries.terms, r), r + T(1));  // e^(-1/4)
+    constexpr T kSinh[] = {1, 1. / 6, 1. / 120, 1. / 5040, 1. / 362880, 1. / 39916800};
+    constexpr T kCosh[] = {1, 1. / 2, 1. / 24, 1. / 720, 1. / 40320, 1. / 3628800};
+    constexpr int kLast = Number<T>::kIsDouble ? 5 : 3;
+    P sinh = kSinh[kLast], cosh = kCosh[kLast];
+    NTKBATCH_UNROLL for (int n = kLast - 1; n >= 0; --n) {
+      sinh = fma(sinh, square, kSinh[n]), cosh = fma(cosh, square, kCosh[n]);
     }
     P rate = fma((h + T(2)) * square, sinh, fma(square, T(4), w * w * T(0.5)) * cosh);
     return {mass * k * sinh, mass * rate};

@@ -55,8 +55,7 @@ struct Formula {
   static constexpr int kColumns = 0;
   static constexpr bool kKeepsPositive = true;  // K >= 0 gives K' >= 0, which saves a Relu work
   static constexpr Sensitivity kSensitivity = kToCovariance;
-  // Whether the loop of a 3x3 window has a copy for it, which is faster and slow to compile.
-  static constexpr bool kJoinsWindow = false;
+  static constexpr bool kIsInlined = false;  // in every loop, which is faster and slow to compile
 
   template <class D>
   static NTKBATCH_SHARED Constants<D> prepare(const D*, const Fixed&) {

@@ -35,6 +35,16 @@ struct Mixture<double> {
       {0.003147051884540314, 0.36356530457567876}, {0.00010200503912456693, 0.2942582923850606}};
 };
 
+// The same, stretched by a few millionths if that gives Softplus exactly log 2 at 0.
+template <class T>
+constexpr Mixture<T> mixture(bool for_softplus) {
+  Mixture<T> result{};
+  double at_zero = 0;
+  for (const auto& part : result.parts) at_zero += kGaussianPeak * part[0] / (kRootHalf * part[1]);
+  for (auto& part : result.parts) part[1] *= for_softplus ? at_zero / 0.6931471805599453 : 1;
+  return result;
+}
+
 // `Kind` gives, for parts with the scales s, where r = 1 / sqrt(1 + q / s^2) and g = 1 / (s1 s2):
 //
 //   part_mean, part_term  What one part adds to the mean, and its factor in m_n.
@@ -42,10 +52,12 @@ struct Mixture<double> {
 //   of_parts              The kernel of two parts.
 template <class Kind>
 struct Logistic : SeriesFormula {
+  static constexpr bool kIsStretched = false;
+
   template <class C, class P, class Write>
   static NTKBATCH_INLINE void columns(const C*, const Fixed&, const P& q, const Write& write) {
     using T = typename P::Scalar;
-    static constexpr Mixture<T> kMixture{};
+    static constexpr Mixture<T> kMixture = mixture<T>(Kind::kIsStretched);
     static constexpr Terms<T> kTerms;
     P mean = T(0), sums[kTerms.kCount];
     for (P& sum : sums) sum = T(0);
@@ -83,7 +95,7 @@ struct Logistic : SeriesFormula {
   static NTKBATCH_SHARED __attribute__((noinline)) Moments<P> of_all_parts(P cov, P gap, P root1,
                                                                            P root2) {
     using T = typename P::Scalar;
-    static constexpr Mixture<T> kMixture{};
+    static constexpr Mixture<T> kMixture = mixture<T>(Kind::kIsStretched);
     P r[2][kMixture.kCount], p = root1 * root2 * T(2);
     NTKBATCH_ROLLED for (int i = 0; i < 2 * kMixture.kCount; ++i) {
       P scaled = (i % 2 ? root2 : root1) * kMixture.parts[i / 2][1];
@@ -157,6 +169,7 @@ struct Ramp : Logistic<Kind> {
 // log(1 + e^x).
 struct Softplus : Ramp<Softplus> {
   static constexpr char kName[] = "Softplus";
+  static constexpr bool kIsStretched = true;
 
   template <class D>
   static NTKBATCH_SHARED Constants<D> prepare(const D*, const Fixed&) {

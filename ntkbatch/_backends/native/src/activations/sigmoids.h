@@ -20,7 +20,7 @@ struct DampedFormula : Formula {
 struct Erf : DampedFormula {
   static constexpr char kName[] = "Erf";
   static constexpr int kParameters = 3;
-  static constexpr bool kJoinsWindow = true;
+  static constexpr bool kIsInlined = true;
 
   template <class D>
   static NTKBATCH_SHARED Constants<D> prepare(const D* parameters, const Fixed&) {

@@ -7,15 +7,22 @@
 namespace ntkbatch {
 namespace {
 
-// With n its degree, it has n columns for the function, and then n for its slope.
+// Its degree counts the terms, which come in groups. A group has columns for the function, and as
+// many for its slope: the coefficients, and the norm of those from this group on.
 struct Tabulated : Formula {
   static constexpr char kName[] = "Tabulated";
   static constexpr bool kKeepsPositive = false;
   // The first piece is [0, 1/2], and each later one ends at twice its start.
   static constexpr int kPieces = 7, kOrders = 24;
+  static constexpr int kGroup = 4;
+
+  static constexpr int column_of(int group, int of_slope, int term) {
+    return (2 * group + of_slope) * (kGroup + 1) + term;
+  }
 
   // Each number is the sum of two floats. The least and the greatest s for float32 come first, then
-  // those for float64, f(0) and f'(0), and Chebyshev's coefficients by piece, column and order.
+  // those for float64, f(0) and f'(0), and Chebyshev's coefficients by piece, function, term and
+  // order.
   enum Place { kRanges, kAtZero = 4, kCoefficients = 6 };
 
   template <class T>
@@ -48,36 +55,56 @@ struct Tabulated : Formula {
     const T missing = infinity<T>() * 0;
     P fault = if_less(s, number<T>(fixed.data, kRanges + kRange), P(missing), P(T(0)));
     fault = if_less(s, number<T>(fixed.data, kRanges + kRange + 1), fault, P(missing));
-    NTKBATCH_ROLLED for (int column = 0; column < count; ++column) {
+    P squares = T(0);
+    NTKBATCH_ROLLED for (int row = count - 1; row >= 0; --row) {
+      const int of_slope = row >= fixed.degree, term = row - of_slope * fixed.degree;
       P value = T(0);
       NTKBATCH_ROLLED for (int piece = first; piece <= last; ++piece) {
-        const Index place = kCoefficients + (Index{piece} * count + column) * kOrders;
+        const Index place = kCoefficients + (Index{piece} * count + row) * kOrders;
         P sums[2] = {T(0), T(0)};
         NTKBATCH_UNROLL for (int i = kUsed - 1; i >= 0; --i) {
           sums[i % 2] = fma(basis[i], number<T>(fixed.data, place + i), sums[i % 2]);
         }
         value = if_less(piece ? T(0.25) * (1 << piece) : T(-1), s, sums[0] + sums[1], value);
       }
-      const bool of_slope = column >= fixed.degree;
-      const T at_zero =
-          column == of_slope * fixed.degree ? number<T>(fixed.data, kAtZero + of_slope) : 0;
+      const T at_zero = term ? 0 : number<T>(fixed.data, kAtZero + of_slope);
       // The function's own are kept as (a(s) - a(0)) / s, so that small ones keep their digits.
       if (!of_slope) value = fma(value, s, at_zero);
-      write(column, if_less(T(0), q, value + fault, q + at_zero));
+      value = if_less(T(0), q, value + fault, q + at_zero);
+      squares = fma(value, value, term + 1 < fixed.degree ? squares : P(T(0)));
+      write(column_of(term / kGroup, of_slope, term % kGroup), value);
+      if (term % kGroup == 0) write(column_of(term / kGroup, of_slope, kGroup), sqrt(squares));
     }
   }
 
   template <class C, class P, class... Sides>
   static NTKBATCH_INLINE Moments<P> moments(const C*, const Pair<P, Sides...>& pair) {
     using T = typename P::Scalar;
-    const int n = pair.fixed.degree;
-    P p = abs(pair.cov) + pair.gap, cosine = if_less(T(0), p, pair.cov / p, p);
-    P value = T(0), slope = T(0);
-    NTKBATCH_ROLLED for (int k = n - 1; k >= 0; --k) {
-      value = fma(value, cosine, pair.first(k) * pair.second(k));
-      slope = fma(slope, cosine, pair.first(n + k) * pair.second(n + k));
+    constexpr T kNegligible = Number<T>::kIsDouble ? 1e-13 : 3e-8;
+    auto product = [&](int group, int of_slope, int term) NTKBATCH_ALWAYS {
+      return pair.first(column_of(group, of_slope, term)) *
+             pair.second(column_of(group, of_slope, term));
+    };
+    const P p = abs(pair.cov) + pair.gap, cosine = if_less(T(0), p, pair.cov / p, p);
+    const P cube = cosine * cosine * cosine;
+    const P least[] = {product(0, 0, kGroup) * kNegligible, product(0, 1, kGroup) * kNegligible};
+    P sums[] = {T(0), T(0)}, power = T(1);
+    NTKBATCH_ROLLED for (int group = 0;;) {
+      NTKBATCH_UNROLL for (int i = 0; i < 2; ++i) {
+        P part = product(group, i, kGroup - 1);
+        NTKBATCH_UNROLL for (int k = kGroup - 2; k >= 0; --k) part =
+            fma(part, cosine, product(group, i, k));
+        sums[i] = fma(part, power, sums[i]);
+      }
+      if (++group * kGroup == pair.fixed.degree) break;
+      // By Cauchy and Schwarz the norms bound the rest. One power short, its derivative too.
+      power = power * cube;
+      const P excess = min(fma(-abs(power), product(group, 0, kGroup), least[0]),
+                           fma(-abs(power), product(group, 1, kGroup), least[1]));
+      if (!any_less(excess, T(0))) break;
+      power = if_less(excess, T(0), power * cosine, T(0));
     }
-    return {value, slope};
+    return {sums[0], sums[1]};
   }
 };
 
