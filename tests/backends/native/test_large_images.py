@@ -70,6 +70,16 @@ def test_a_readout_leaves_the_rings_of_its_trunk_alone():
     assert_close(native.kernels(joint, x, None, ntk=True)[1], alone, TOLERANCE["float32"])
 
 
+@pytest.mark.parametrize("padding", ["SAME", "CIRCULAR"])
+def test_threads_that_share_a_pair_add_in_the_order_of_one_thread(padding, monkeypatch):
+    step = programs.conv(padding=padding), programs.RELU, programs.pool((3, 3), (2, 2), "SAME")
+    x, found = np.random.default_rng(0).standard_normal((12, 26, 14, 1)).astype(np.float32), []
+    for cores in (1, 8):
+        monkeypatch.setattr("ntkbatch._backends.native.backend.core_count", lambda n=cores: n)
+        found.append(native.kernels((*step, *step[:2], programs.GLOBAL), x, x, ntk=True))
+    np.testing.assert_array_equal(*found)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_scratch_grows_as_the_cube_of_the_side(dtype):
     kernel_fn = stax.serial(*NETWORKS["halved"][0]).kernel_fn

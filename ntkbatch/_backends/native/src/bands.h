@@ -71,7 +71,7 @@ inline Index row_cells(const Stage& stage, Pass pass) {
 // The most levels that stage `s`, with those that resume from it, runs at once. It depends on the
 // schedule alone, and so does the order of every sum.
 inline Index band_height(const Header& header, int s) {
-  constexpr Index kCells = 1 << 13;  // that a band adds to on each side of level 0
+  constexpr Index kCells = 1 << 12;  // that a band adds to on each side of level 0
   const Stage* stages = stages_of(&header);
   Index height = stages[s].reach[kPairs][0] + 1;
   if (stages[s].cyclic[0]) return height;

@@ -55,10 +55,11 @@ class Images {
     if (gathers_ && !selves) pair_bytes += 2 * table_ * sizeof(V);
     Index thread_bytes = (header_.buffers * cells_ + width_) * parts_ * sizeof(V);
 
-    // Large pairs, or few, are shared by all threads. That also keeps one copy of their tensors.
-    Index work = header_.work;
-    together_ = gathers_ && (pair_bytes > (2 << 20) || work > 1 << 21 ||
-                             (work > 1 << 14 && vectors < 4 * header_.cores));
+    // Large pairs, or few, are shared by all threads. That keeps one copy of their tensors, but
+    // passes it from one core's cache to another's.
+    Index work = header_.work, few = (work > 1 << 21 ? 8 : work > 1 << 14 ? 4 : 0) * header_.cores;
+    Index most_bytes = most(kAllWorkersBytes / header_.cores - thread_bytes, 2 << 20);
+    together_ = gathers_ && (pair_bytes > most_bytes || vectors < few);
     Index worker_bytes = thread_bytes + (together_ ? 0 : pair_bytes);
     Index most_tasks = together_ ? tasks_ : vectors < 1e6 ? Index(vectors) : 1000000;
     Index affordable = most(kAllWorkersBytes, pair_bytes / 2) / worker_bytes;

@@ -170,20 +170,16 @@ class Stages {
     const Index zero[2] = {0, 0};
     // The other offsets read what this one records.
     if (record_in && !band.first) run_offset(first, zero, differ, worker, record_in, kRecorded);
-    for (Index round = 0; round < rounds; ++round) {
-      Index count = ceil_div(tasks - round, rounds);
-      for_each(team, worker, count, [&](Index task, int w) {
-        // From the middle outwards: the largest images first, so that the threads end together.
-        Index rank = (count - 1) / 2 + (task % 2 ? (task + 1) / 2 : -task / 2), offset[2];
-        Index part = round + rank * rounds;
-        offset[outer] = offsets[outer][part];
-        for (Index i = 0; i < offsets[inner].count; ++i) {
-          offset[inner] = offsets[inner][i];
-          if (record_in && !offset[0] && !offset[1]) continue;
-          run_offset(first, offset, differ, w, nullptr, kFirstTask + part);
-        }
-      });
-    }
+    auto run_part = [&](Index part, int w) {
+      Index offset[2];
+      offset[outer] = offsets[outer][part];
+      for (Index i = 0; i < offsets[inner].count; ++i) {
+        offset[inner] = offsets[inner][i];
+        if (record_in && !offset[0] && !offset[1]) continue;
+        run_offset(first, offset, differ, w, nullptr, kFirstTask + part);
+      }
+    };
+    for_each_in_rounds(team, worker, tasks, rounds, run_part);
   }
 
   // Takes one offset through joined stages and into their sinks. Means are added up in `part`.

@@ -55,6 +55,24 @@ void for_each(Team* team, int worker, Index tasks, Task task) {
   team->run(team, tasks, thunk, &task);
 }
 
+// Runs task(i, worker) for i < tasks. Of two that are less than `rounds` apart, the one with the
+// smaller i % rounds ends before the other starts. The tasks in the middle are the longest.
+template <class Task>
+void for_each_in_rounds(Team* team, int worker, Index tasks, Index rounds, Task task) {
+  // One thread keeps each round just behind the one before, whose data are then still in cache.
+  for (Index front = 0; !team && front < ceil_div(tasks, rounds) + rounds - 1; ++front) {
+    for (Index round = 0; round < least(rounds, front + 1); ++round) {
+      if (Index i = (front - round) * rounds + round; i < tasks) task(i, worker);
+    }
+  }
+  for (Index round = 0; team && round < rounds; ++round) {
+    const Index count = ceil_div(tasks - round, rounds);
+    for_each(team, worker, count, [&](Index i, int w) {  // The longest first, to end together.
+      task(round + ((count - 1) / 2 + (i % 2 ? (i + 1) / 2 : -i / 2)) * rounds, w);
+    });
+  }
+}
+
 // No more workers than the work pays for: waking one costs about as much as 2,000 vector steps.
 inline int workers_for(const Header& header, double vector_steps, Index tasks) {
   double worthwhile = vector_steps / 8192;
