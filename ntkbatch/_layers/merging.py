@@ -92,7 +92,7 @@ class FanIn(Layer):
         if first.spatial:
             _check_equal("diagonal_spatial", each("diagonal_spatial"), who)
         static["weights"] = frozenset().union(*each("weights"))
-        static["centred"] = False
+        static |= {"centred": False, "means": None, "has_means": False, "is_fixed": False}
         static["uncorrelated"] = all(each("uncorrelated"))
         static |= self._describe(states, who)
         if first.is_dry:
@@ -149,7 +149,10 @@ class FanInSum(FanIn):
         if not others:
             return {}
         origin = f"{who}, whose input {others[0]} is not Gaussian"
-        return {"is_gaussian": False, "centred": not shifted, "origin": origin}
+        changes: Changes = {"is_gaussian": False, "centred": not shifted, "origin": origin}
+        for i in shifted:
+            changes |= {"means": states[i].means, "has_means": states[i].has_means}
+        return changes
 
     def _rule(self, states: Sequence[KernelState]) -> Changes:
         return _folded(states, operator.add)

@@ -22,7 +22,7 @@ class Pool(Axial):
     If K is zero off its diagonal, the diagonal of K' is that of K under P's squared entries.
     """
 
-    _reads_mask = _is_homogeneous = True
+    _reads_mask = _is_homogeneous = _keeps_means = True
     _averages: bool
 
 
@@ -242,7 +242,7 @@ class Flatten(Unary):
         (-1, 192)
     """
 
-    _is_homogeneous = True
+    _is_homogeneous = _keeps_means = True
     batch_axis: int
     batch_axis_out: int
 
@@ -284,6 +284,13 @@ class Flatten(Unary):
         if not k.diagonal_spatial:
             k = k.map(lambda matrix: spatial_diagonal(matrix, count))
         return k.map(lambda matrix: _mean_of_last(matrix, count))
+
+    def _means(self, k: KernelState) -> tuple[Array, ...]:
+        # Without a mask to match, the channels of a position can go on sharing their entry.
+        return tuple(
+            self._forward((), mean if mask is None else jnp.broadcast_to(mean, shape))
+            for (mean, mask), shape in zip(k.each_set(), (k.shape1, k.shape2), strict=True)
+        )
 
     def _lower(self, k: KernelState) -> ops.Op:
         return ops.Flatten()

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ntkbatch._core import arguments, covariance, symbolic
+from ntkbatch._core.sameness import pin
 from ntkbatch._core.spelling import suggestion
-from ntkbatch._core.types import Scalar
+from ntkbatch._core.types import Scalar, Shape
 from ntkbatch._network import input_state, masks
 from ntkbatch._network.layer import Params
 from ntkbatch._network.requirements import Requirements
@@ -19,19 +20,21 @@ from ntkbatch._network.state import (
     Keywords,
     Scaled,
     at_equal_positions,
-    spread,
 )
 from ntkbatch._network.unary import Axial, Unary
 from ntkbatch._program import ops, units
 
 _MODES = ("train", "test")
+# How far rounding can take a constant's kernel from the product of its means, in units of eps.
+_ROUNDING = 8
 
 
 class LayerNorm(Axial):
     """Gives the visible entries along `axis` mean 0 and variance 1.
 
     With q the variance averaged over those axes, K and T are divided by
-    sqrt((q1 + eps) (q2 + eps)).
+    sqrt((q1 + eps) (q2 + eps)). If the input's mean m along them doesn't vanish, as that of the
+    data or of an activation doesn't, K and q are first those of the input less m.
 
     Args:
         axis: One axis or several. A kernel needs the channel axis among them.
@@ -47,7 +50,7 @@ class LayerNorm(Axial):
         [[-1.  1.]]
     """
 
-    _forgets_scale = True
+    _forgets_scale = _keeps_means = True
     axis: tuple[int, ...]
     eps: float
 
@@ -64,7 +67,7 @@ class LayerNorm(Axial):
         self._set_axes(batch_axis, channel_axis)
 
     def _requirements(self) -> Requirements:
-        return Requirements(self.batch_axis, self.channel_axis, None)
+        return Requirements(self.batch_axis, self.channel_axis, None, centres=True)
 
     def _axes(self, ndim: int, who: str) -> list[int]:
         if not all(-ndim <= axis < ndim for axis in self.axis):
@@ -81,10 +84,10 @@ class LayerNorm(Axial):
 
     def _describe(self, k: KernelState, who: str) -> Changes:
         axes = self._axes(len(k.shape1), who)
-        if not k.has_mean_zero:
+        if not (k.has_mean_zero or k.has_means):
             raise NotImplementedError(
-                f"{who} needs Gaussian input, but follows {k.origin}. Put a Dense or Conv "
-                "before it."
+                f"{who} needs the mean of its input, which no kernel holds, and which is unknown "
+                f"after the layers since {k.origin}. Put a Dense or Conv before it."
             )
         if k.channel_axis not in axes:
             raise ValueError(
@@ -93,32 +96,78 @@ class LayerNorm(Axial):
             )
         if k.batch_axis in axes:
             k.context.obstacle = f"{who} normalizes over the batch axis"
+        if not k.has_mean_zero:
+            k.context.needs_means = True
         return {}
 
-    def _rule(self, k: KernelState) -> KernelState:
-        chosen = self._axes(len(k.shape1), k.who)
-        own = [k.batch_axis, *covariance.spatial_axes(k)]
-        axes = [i for i, axis in enumerate(own) if axis in chosen]
+    def _centred(self, k: KernelState) -> KernelState:
+        """The state once the mean along the axes is subtracted.
 
-        def factor(cov: Array, mask: Array | None) -> Array:
-            hidden = None if mask is None else input_state.channels_last(mask, k).all(-1)
-            q = masks.visible_mean(k.variances(cov), hidden, axes, keepdims=True) + self.eps
+        K is the kernel of the outputs' expected values plus that of their deviations from those.
+        In the limit the deviations average to zero, so only the first part changes, and T doesn't.
+        """
+        if k.has_mean_zero:
+            return k
+        axes = self._axes(len(k.shape1), k.who)
+
+        def shifted(mean: Array, mask: Array | None) -> Array:
+            # The second pass leaves exact zeros of equal values, where the first leaves rounding.
+            for _ in range(2):
+                mean = mean - masks.visible_mean(mean, mask, axes, keepdims=True)
+                mean = mean if mask is None else jnp.where(mask, 0, mean)
+            return mean
+
+        means = tuple(shifted(*each) for each in k.each_set())
+        before, after = (
+            input_state.from_arrays(k, *(input_state.channels_last(m, k) for m in each), ntk=False)
+            for each in (k.means, means)
+        )
+        changes = {}
+        for name in ("nngp", "cov1", "cov2")[: 2 if k.cov2 is None else 3]:
+            total, known, changes[name] = (getattr(state, name) for state in (k, before, after))
+            if not k.is_fixed:
+                rest, rounding = total - known, _ROUNDING * jnp.finfo(total.dtype).eps
+                changes[name] += pin(rest, jnp.where(abs(rest) < rounding * abs(known), 0, rest))
+        return k.replace(**changes, means=means)
+
+    def _factors(self, k: KernelState) -> list[Array]:
+        """For each set of a centred state, 1 / sqrt(q + eps), with one channel."""
+        axes = self._axes(len(k.shape1), k.who)
+
+        def factor(cov: Array, mask: Array | None, shape: Shape) -> Array:
+            q = jnp.moveaxis(k.variances(cov)[..., None], (0, -1), (k.batch_axis, k.channel_axis))
+            q = q.mean(axes, keepdims=True)
+            if mask is not None:
+                shown = ~covariance.full_mask(mask, shape, k.channel_axis)
+                share = shown.mean(axes, q.dtype, keepdims=True)
+                q /= jnp.where(share > 0, share, 1)
+            q += self.eps
             return jnp.where(q > 0, lax.rsqrt(jnp.where(q > 0, q, 1)), 0)
 
-        first = factor(k.cov1, k.mask1)
-        factors = first, first if k.cov2 is None else factor(k.cov2, k.mask2)
-        changes = {}
+        first = factor(k.cov1, k.mask1, k.shape1)
+        return [first, first if k.cov2 is None else factor(k.cov2, k.mask2, k.shape2)]
+
+    def _rule(self, k: KernelState) -> KernelState:
+        k = self._centred(k)
+        factors, changes = self._factors(k), {}
         for m in covariance.matrices(k):
-            rows, columns = m.where[k.batch_axis]
-            left, right = spread(
-                *(factors[i] for i in m.sets), batch=rows != columns, spatial=not k.diagonal_spatial
+            left, right = (
+                covariance.on_side(m, side, factors[which], k.channel_axis)
+                for side, which in enumerate(m.sets)
             )
             changes[m.name] = m.value * left * right
         result = k.replace(**changes)
-        return result.with_examples_mixed() if 0 in axes else result
+        mixes = k.batch_axis in self._axes(len(k.shape1), k.who)
+        return result.with_examples_mixed() if mixes else result
+
+    def _means(self, k: KernelState) -> tuple[Array, ...]:
+        k = self._centred(k)
+        return tuple(map(jnp.multiply, k.means, self._factors(k)))
 
     def _lower(self, k: KernelState) -> ops.Op | str:
         others = {*self._axes(len(k.shape1), k.who)} - {k.channel_axis}
+        if not k.has_mean_zero:
+            return "has a fused form only for an input of mean zero, as after Dense or Conv"
         if others and others != {*covariance.spatial_axes(k)}:
             return "has a fused form only over the channels, alone or with all positions"
         return ops.Normalize(math.sqrt(self.eps), over_positions=bool(others))
@@ -152,7 +201,7 @@ class Dropout(Unary):
          [1. 2.]]
     """
 
-    _is_homogeneous = True
+    _is_homogeneous = _keeps_means = True
     _children = ("rate",)
     rate: Scalar
     mode: str
@@ -183,7 +232,10 @@ class Dropout(Unary):
         if self.mode == "test":
             return {}
         k.context.compares_sets = True
-        return {"is_gaussian": False, "centred": k.has_mean_zero, "origin": who}
+        return {"is_gaussian": False, "centred": k.has_mean_zero, "is_fixed": False, "origin": who}
+
+    def _means(self, k: KernelState) -> tuple[Array, ...]:
+        return k.means
 
     def _rule(self, k: KernelState) -> KernelState:
         if self.mode == "test":

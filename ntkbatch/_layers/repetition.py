@@ -17,10 +17,11 @@ from ntkbatch._network.masks import Inputs
 from ntkbatch._network.requirements import Requirements
 from ntkbatch._network.state import UNEVEN, Changes, Draw, KernelState, Keywords, States
 
-_CARRIED = (*MATRICES, "x1_is_x2", "mask1", "mask2", "same")
+_CARRIED = (*MATRICES, "x1_is_x2", "mask1", "mask2", "same", "means")
 _STATIC = (
     *("shape1", "shape2", "batch_axis", "channel_axis"),
     *("diagonal_batch", "diagonal_spatial", "is_gaussian", "centred", "uncorrelated"),
+    *("has_means", "is_fixed"),
 )
 
 

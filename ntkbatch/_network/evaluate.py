@@ -42,6 +42,7 @@ def evaluate(
 ) -> Examples:
     """The `Kernel` of each output. Arrays that the options don't ask for are None."""
     dtype, keywords, fused = options.dtype, options.keywords, lowering.fused
+    needs_means = jax.tree.leaves(lowering.sources)[0].context.needs_means
     scales: list[units.Scale] = []
 
     def start(k: KernelState, first: Examples, second: Examples | None = None) -> KernelState:
@@ -63,6 +64,7 @@ def evaluate(
             head = (*program, ops.scaling(1.0))
         if not fused:
             k = input_state.from_arrays(k, a, b, options.ntk)
+            k = k.replace(means=input_state.as_means(k, a, b) if needs_means else None)
             k = k.replace(x1_is_x2=equal, cov2=k.cov1 if second is first else k.cov2)
             return input_state.parted_by_masks(input_state.with_masks(k, mask1, mask2))
         shown = jax.tree.map(lambda m: ~input_state.channels_last(m, k).all(-1), (mask1, mask2))
@@ -92,7 +94,7 @@ def evaluate(
 
     states = jax.tree.map(start, lowering.sources, x1, *([] if x2 is None else [x2]))
     alone = x2 is None and all(k.cov2 is None for k in jax.tree.leaves(states))
-    context = Context(keywords)
+    context = Context(keywords, needs_means=needs_means)
     states = jax.tree.map(enter, states)
     if lowering.traits.compares_sets:
         states = input_state.compared_as_a_whole(states)

@@ -75,6 +75,12 @@ def from_arrays(k: KernelState, x1: Array, x2: Array | None, ntk: bool) -> Kerne
     return k.map(lambda matrix: matrix.reshape(*matrix.shape, *missing))
 
 
+def as_means(k: KernelState, x1: Array, x2: Array | None) -> tuple[Array, ...]:
+    """The inputs, which have their channels last, as the `means` of `k`."""
+    axes = k.batch_axis, k.channel_axis
+    return tuple(jnp.moveaxis(x, (0, -1), axes) for x in (x1, x1 if x2 is None else x2))
+
+
 def from_kernel(k: KernelState, given: Kernel, dtype: np.dtype, ntk: bool) -> KernelState:
     """Fills in the dry `k` with the matrices of a Kernel given as input."""
     given = given.reverse() if given.is_reversed else given

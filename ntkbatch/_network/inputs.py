@@ -154,6 +154,8 @@ def _describe_arrays(shape1: Shape, shape2: Shape, options: KernelOptions) -> Ke
         batch_axis=batch,
         channel_axis=channel,
         weights=frozenset([RAW]),
+        has_means=True,
+        is_fixed=True,
         program=() if example1 == example2 else "x1 and x2 have different spatial sizes",
     )
 

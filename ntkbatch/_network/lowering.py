@@ -59,6 +59,10 @@ def choose(layer: KernelRule, sources: States, options: KernelOptions, platform:
     outputs, readouts, obstacle, flattens = _dry_run(chain, sources, options.requirements.foreign)
     inputs: list[KernelState] = jax.tree.leaves(sources)
     source, axes = inputs[0], {k.batch_axis for k in inputs}
+    # The dry run ends at a rule of the user's, and cannot tell what the later layers need.
+    source.context.needs_means |= options.requirements.foreign and options.requirements.centres
+    if source.context.needs_means:  # No backend gives them.
+        readouts = {n: each for n, each in readouts.items() if each[0].has_mean_zero}
     layouts = {k.diagonal_spatial for k in jax.tree.leaves(outputs) if k.spatial}
     facts = Traits(
         backend="reference",

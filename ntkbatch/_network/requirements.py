@@ -74,6 +74,8 @@ class Requirements(NamedTuple):
     """Whether it calls a function of the user's."""
     foreign: bool = False
     """Whether its kernel rule is the user's, and so may take any keyword and not be traceable."""
+    centres: bool = False
+    """Whether it subtracts its input's mean."""
 
     def then(self, later: "Requirements") -> "Requirements":
         """The needs of two layers in series: the earlier one decides."""
@@ -95,4 +97,5 @@ class Requirements(NamedTuple):
             self.full_batch or other.full_batch,
             self.opaque or other.opaque,
             self.foreign or other.foreign,
+            self.centres or other.centres,
         )

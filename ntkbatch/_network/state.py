@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -57,6 +58,8 @@ class Context:
         default_factory=weakref.WeakKeyDictionary
     )
     """The layer that each operation came from. The keys are weak, since they may hold tracers."""
+    needs_means: bool = False
+    """Whether a layer reads a state's `means`. If none does, they are not computed."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +71,10 @@ class KernelState(Kernel):
         origin: The layer that last decided `is_gaussian`, for error messages.
         weights: The weights that each channel last came through.
         centred: Whether the outputs have mean zero although they are not Gaussian.
+        means: For each set, the outputs' expected values, laid out as the outputs are. Channels
+            that are alike in that share one entry. None if they are zero, unknown or not needed.
+        has_means: Whether they are known.
+        is_fixed: Whether the outputs are a function of the data alone, and so equal their means.
         uncorrelated: Whether unequal positions are known to have covariance zero.
         who: The layer at work, for error messages.
         coefficients: What a layer with weights uses in place of its own, if the kernel has a unit.
@@ -80,6 +87,9 @@ class KernelState(Kernel):
     weights: frozenset[Draw] = frozenset()
     program: ops.Program | str = ()
     centred: bool = False
+    means: Any = None
+    has_means: bool = False
+    is_fixed: bool = False
     uncorrelated: bool = False
     who: str = ""
     coefficients: ops.Affine | None = None
@@ -97,7 +107,9 @@ class KernelState(Kernel):
 
     def dry(self) -> Self:
         """Its description alone."""
-        return self.replace(**dict.fromkeys(MATRICES), program="nothing is being lowered")
+        return self.replace(
+            **dict.fromkeys(MATRICES), means=None, program="nothing is being lowered"
+        )
 
     @property
     def spatial(self) -> Shape:
@@ -136,6 +148,15 @@ class KernelState(Kernel):
     def hidden(self, mask1: Array | None, mask2: Array | None) -> Self:
         """With these masks, and zeros for the positions at which they hide every channel."""
         return self.replace(**covariance.masked(self, mask1, mask2))
+
+    def each_set(self) -> list[tuple[Array, Array | None]]:
+        """The means and the mask of x1, and then of x2. It has means, or mean zero."""
+        masks = self.mask1, self.mask1 if self.cov2 is None else self.mask2
+        means = self.means or [
+            jnp.zeros(covariance.with_size(shape, self.channel_axis, 1), self.nngp.dtype)
+            for shape in (self.shape1, self.shape2)
+        ]
+        return list(zip(means, masks, strict=True))
 
     def with_examples_mixed(self) -> Self:
         """After a linear map of the batch axis: only equal sets still have identical outputs."""
@@ -195,7 +216,8 @@ class Scaled:
         shift = 2 * (self.unit - unit)
         if isinstance(shift, int):  # Both are plain.
             return self.k
-        return self.k.map(lambda matrix: units.times(matrix, shift))
+        means = jax.tree.map(lambda mean: units.times(mean, shift / 2), self.k.means)
+        return self.k.map(lambda matrix: units.times(matrix, shift)).replace(means=means)
 
     def holding(self, k: KernelState, value: unit_table.Value = unit_table.PLAIN) -> "Scaled":
         return Scaled(k, value, self.ledger)

@@ -32,6 +32,8 @@ class Unary(Layer):
     """Whether its rule needs each position to be hidden in all channels or in none."""
     _is_homogeneous = False
     """Whether scaling its input's kernel scales its output's alike, and by little else."""
+    _keeps_means = False
+    """Whether its input's means give its output's, and a fixed input gives a fixed output."""
 
     def _nesting(self, later: int | None) -> int | None:
         return 0
@@ -62,6 +64,10 @@ class Unary(Layer):
     def _rule(self, k: KernelState) -> KernelState:
         """The output's matrices, from the input `k`."""
         raise NotImplementedError
+
+    def _means(self, k: KernelState) -> tuple[Array, ...]:
+        """The output's `means`, for a layer that has them. By default it is linear."""
+        return tuple(self._run((), *each, k.context.keywords, k.who) for each in k.each_set())
 
     def _lower(self, k: KernelState) -> ops.Op | ops.Program | str:
         """The rule as operations that can be fused, or the rest of a sentence on why not."""
@@ -115,12 +121,15 @@ class Unary(Layer):
         static = self._describe(k, who) | shapes
         if "is_gaussian" in static:
             static.setdefault("centred", False)
+        static.setdefault("has_means", self._keeps_means and (k.has_means or k.has_mean_zero))
+        static.setdefault("is_fixed", self._keeps_means and k.is_fixed)
         if (diagonal := self._requirements().diagonal) is not None:
             static["uncorrelated"] = diagonal.output == Bool.MAYBE
         if self._reads_mask and RAW in k.weights:
             k.context.whole_positions = who
         if not k.is_dry:
-            return self._filled(k.replace(who=who), static)
+            k = k.replace(who=who)
+            return self._with_means(k, self._filled(k, static))
         if not isinstance(k.program, str):
             op = self._lower(k)
             if self._reads_mask and k.is_masked_by_channel:
@@ -141,6 +150,13 @@ class Unary(Layer):
         if result.batch_axis is None:
             return result.replace(mask1=hidden[0], mask2=hidden[1])
         return result.hidden(*hidden)
+
+    def _with_means(self, k: KernelState, output: KernelState) -> KernelState:
+        if output.has_mean_zero or not (output.has_means and k.context.needs_means):
+            return output.replace(means=None)
+        output = output.replace(means=self._means(k))
+        shown = (m if mask is None else jnp.where(mask, 0, m) for m, mask in output.each_set())
+        return output.replace(means=tuple(shown))
 
     def _checked_shape(self, shape: Shape, who: str) -> Shape:
         needs = self._requirements()

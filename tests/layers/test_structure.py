@@ -37,7 +37,7 @@ def test_identity_skips_against_a_wide_finite_network(name):
 
     keys = jax.random.split(jax.random.PRNGKey(0), 64)
     mean = jax.jit(lambda keys: jax.lax.map(empirical, keys).mean(0))(keys)
-    assert ("xla" in serving(kernel_fn, x)) == (name == "after an activation")
+    assert "xla" in serving(kernel_fn, x)
     assert_close(mean, kernel_fn(x, None, "ntk"), 0.03)
 
 

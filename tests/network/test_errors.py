@@ -104,10 +104,10 @@ MISTAKES = [
         lambda: s.serial(D, s.repeat(D, 2)).init_fn(KEY, X.shape),
     ),
     (
-        lambda: run(RELU, s.LayerNorm()),
+        lambda: run(RELU, s.DotGeneral(rhs=2.0), s.LayerNorm()),
         NotImplementedError,
-        "LayerNorm.*needs Gaussian",
-        lambda: run(RELU, D, s.LayerNorm()),
+        "LayerNorm.*needs the mean",
+        lambda: run(RELU, s.DotGeneral(rhs=2.0), D, s.LayerNorm()),
     ),
     (
         lambda: run(D, s.LayerNorm(1)),

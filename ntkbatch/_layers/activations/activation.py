@@ -6,7 +6,8 @@ For (u, v) jointly Gaussian with variances q1, q2 and covariance K, the NNGP and
 """
 
 import jax
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 
 from ntkbatch._core import arrays
 from ntkbatch._core.hints import stored
@@ -34,7 +35,7 @@ class Activation(Unary):
             raise ValueError(
                 f"{who} needs Gaussian input, but follows {k.origin}. Put a Dense or Conv {fix}."
             )
-        return {"is_gaussian": False, "origin": who}
+        return {"is_gaussian": False, "origin": who, "has_means": True}
 
     def _rule(self, k: KernelState) -> KernelState:
         def moments(cov: Array, first: Array, second: Array, batch: bool) -> tuple[Array, Array]:
@@ -51,6 +52,31 @@ class Activation(Unary):
             cov1=moments(k.cov1, q1, q1, not k.diagonal_batch)[0],
             cov2=None if k.cov2 is None else moments(k.cov2, q2, q2, not k.diagonal_batch)[0],
         )
+
+    def _means(self, k: KernelState) -> tuple[Array, ...]:
+        """m(q) = E[f(u)], up to one sign for all, which no kernel shows.
+
+        At covariance 0 the formula gives m(q1) m(q2). The q2 is the one whose m is largest.
+        """
+
+        def product(q1: Array, q2: Array) -> Array:
+            return self._moments(jnp.zeros_like(q1), q1, jnp.broadcast_to(q2, q1.shape))[0]
+
+        variances = [k.variances(k.cov1 if cov is None else cov) for cov in (k.cov1, k.cov2)]
+        every = jnp.concatenate([jnp.zeros(1, k.nngp.dtype), *(q.ravel() for q in variances)])
+        every = lax.stop_gradient(every)
+        squares = product(every, every)
+        chosen = every[jnp.argmax(jnp.where(jnp.isfinite(squares), squares, -1))][None]
+        square = product(chosen, chosen)[0]
+        largest = jnp.sqrt(jnp.where(square > 0, square, 1))
+
+        def mean(q: Array) -> Array:
+            m = product(q, chosen[0]) / largest
+            # If f is odd, all of this is rounding error.
+            m = jnp.where((square > 0) & (jnp.abs(m) <= 2 * largest), m, 0)
+            return jnp.moveaxis(m[..., None], (0, -1), (k.batch_axis, k.channel_axis))
+
+        return tuple(map(mean, variances))
 
 
 class Pointwise(Activation):
