@@ -247,8 +247,11 @@ class Dropout(Unary):
             between = m.sets == (0, 1)
             if between and equal_sets is None:
                 continue
-            own = at_equal_positions(m.value, 0 if k.diagonal_spatial else len(k.spatial))
-            if between or not k.diagonal_batch:
+            lead = 2 if between or not k.diagonal_batch else 1
+            own = at_equal_positions(
+                m.value, 0 if k.diagonal_spatial else (m.value.ndim - lead) // 2
+            )
+            if lead == 2:
                 rows, columns = (lax.broadcasted_iota(int, m.value.shape, i) for i in (0, 1))
                 own &= rows == columns
             own = own & equal_sets if between and equal_sets is not None else own

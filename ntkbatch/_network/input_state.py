@@ -76,9 +76,12 @@ def from_arrays(k: KernelState, x1: Array, x2: Array | None, ntk: bool) -> Kerne
 
 
 def as_means(k: KernelState, x1: Array, x2: Array | None) -> tuple[Array, ...]:
-    """The inputs, which have their channels last, as the `means` of `k`."""
-    axes = k.batch_axis, k.channel_axis
-    return tuple(jnp.moveaxis(x, (0, -1), axes) for x in (x1, x1 if x2 is None else x2))
+    """The inputs, which have their channels last and may be flattened, as the `means` of `k`."""
+    order = [k.batch_axis, *covariance.spatial_axes(k), k.channel_axis]
+    return tuple(
+        x.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
+        for x, shape in ((x1, k.shape1), (x1 if x2 is None else x2, k.shape2))
+    )
 
 
 def from_kernel(k: KernelState, given: Kernel, dtype: np.dtype, ntk: bool) -> KernelState:

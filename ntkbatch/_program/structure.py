@@ -61,8 +61,10 @@ def between_sets(program: Program, equal: ArrayLike) -> Program:
 
 def flattens_first(program: Program) -> bool:
     """Whether only linear maps of single positions precede Flatten, which commutes with those."""
-    rest = (op for op in program if not isinstance(op, ops.Affine) or op.window is not None)
-    return isinstance(next(rest, None), ops.Flatten)
+    for op in program:
+        if not (isinstance(op, ops.Dropout) or (isinstance(op, ops.Affine) and op.window is None)):
+            return isinstance(op, ops.Flatten)
+    return False
 
 
 def tables(program: Program) -> tuple[bytes, ...]:

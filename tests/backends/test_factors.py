@@ -48,6 +48,7 @@ NETWORKS = {
     "after a pool": [conv(), RELU, MEAN, dense(), NORM, RELU, DROP, dense(), RELU, dense()],
     "a rate of one": [conv(), RELU, stax.Dropout(1.0), POOL, conv(), RELU, MEAN, dense(), RELU],
     "repeated": [stax.repeat(stax.serial(conv(padding="CIRCULAR"), NORM, RELU, DROP), 3), MEAN],
+    "dropped inputs": [DROP, dense(), DROP, FLAT, dense(), RELU],
     "summed": [conv(), RELU, stax.SumPool((2, 2)), stax.GlobalSumPool(), dense()],
     "standard": [dense(parameterization="standard"), stax.LayerNorm(eps=0), RELU, FLAT, dense()],
     "branches that pool": [
@@ -87,7 +88,7 @@ def fused_backends(network, *args, **options):
         devices = dict.fromkeys(serving(network.kernel_fn, *args, **options), cpu)
     devices |= dict.fromkeys(serving(network.kernel_fn, *args, **options))
     del devices["reference"]
-    assert "xla" in devices
+    assert {"xla", "native"} <= {*devices} or network.layers[0] is NETWORKS["branches that pool"][0]
     return devices.items()
 
 

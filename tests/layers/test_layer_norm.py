@@ -31,6 +31,13 @@ def test_on_the_data_it_is_a_function_of_the_data(norm):
         assert_close(found, rest.kernel_fn(y, y[1:], ("nngp", "ntk"), mask_constant=9))
 
 
+@thorough
+def test_on_flattened_data():
+    y = X.reshape(3, -1).astype(float)
+    y = (y - y.mean(1, keepdims=True)) / y.std(1, keepdims=True)
+    assert_close(s.serial(s.Flatten(), NORM).kernel_fn(X, None, "nngp"), y @ y.T / 12)
+
+
 def test_after_relu_it_has_a_closed_form():
     x = X[:, 0]
     unit = x / np.linalg.norm(x.astype(float), axis=1, keepdims=True)

@@ -5,7 +5,6 @@ It takes sets of coefficients (sets, size) and flattened examples (n, features),
 """
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -73,7 +72,7 @@ def _run(request: Request, program: Program, *inputs: Array) -> list[Array]:
             f"shape {inputs[-1].shape[1:]}. Give both one shape and one dtype."
         )
     schedule = find(program, shape)
-    flat = (x.reshape(x.shape[0], math.prod(shape)) for x in inputs)
+    flat = map(schedule.flattened, inputs)
     return call(schedule, request, schedule.coefficients(program, dtype), *flat)
 
 

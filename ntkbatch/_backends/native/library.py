@@ -14,7 +14,7 @@ import numpy as np
 from ntkbatch._core import compat
 
 TARGET = "ntkbatch_kernels"
-_INTERFACE = 6
+_INTERFACE = 7
 _REINSTALL = "install ntkbatch again (`pip install --force-reinstall --no-deps --no-cache-dir ...`)"
 
 

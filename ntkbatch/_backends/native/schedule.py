@@ -13,11 +13,12 @@ from ntkbatch._backends.native import library, steps
 from ntkbatch._backends.native.steps import Reader, Stage, UnsupportedError
 from ntkbatch._core.types import AnyArray, Shape, TreeDef
 from ntkbatch._program import ops, unit_table, units
-from ntkbatch._program.structure import tables
+from ntkbatch._program.structure import mask_channels, tables
 
 RECTANGLE, TRIANGLE, VARIANCES = range(3)
 _LARGEST = 2**31 - 1
 _DENSE_COLUMNS = 3
+_INPUT_PLACE = 2
 _NOT_NEEDED = (-1, -1)
 # The tails of readouts hold their pooled cells all at once. More would outweigh a tile's scratch.
 _MOST_HELD = 2**15
@@ -49,6 +50,8 @@ class Schedule:
     sensitivity: int
     """The greatest of its listed activations."""
     spatial: Shape
+    masks: int
+    """How many of the input's last channels are the factors of masks."""
     places: ops.Program | None
     """If the program needs units, the same with each coefficient's place for its value."""
 
@@ -59,6 +62,12 @@ class Schedule:
         """Whether even the NNGP needs the distances, which cells carry only beside the NTK."""
         least = library.TO_DISTANCE if dtype == np.float32 else library.TO_ANGLE
         return not self.dense and self.sensitivity >= least
+
+    def flattened(self, x: jax.Array) -> jax.Array:
+        """(n, features): each example's values, and then its masks, one after another."""
+        channels = x.shape[-1] - self.masks
+        parts = [x[..., :channels], jnp.moveaxis(x[..., channels:], -1, 1)] if self.masks else [x]
+        return jnp.concatenate([a.reshape(a.shape[0], math.prod(a.shape[1:])) for a in parts], 1)
 
     def coefficients(self, program: ops.Program, dtype: np.dtype) -> AnyArray:
         """The program's numbers as one set, (1, size)."""
@@ -88,14 +97,15 @@ def find(program: ops.Program, example_shape: Shape) -> Schedule:
 @functools.lru_cache(maxsize=64)
 def _schedule(structure: TreeDef, example_shape: Shape, _tables: tuple[bytes, ...]) -> Schedule:
     program = structure.unflatten(range(structure.num_leaves))
-    spatial, channels = example_shape[:-1], example_shape[-1]
+    masks = mask_channels(program)
+    spatial, channels = example_shape[:-1], example_shape[-1] - masks
     if not math.prod(example_shape):
         raise UnsupportedError(f"The examples, of shape {example_shape}, are empty.")
     reader = Reader(program, spatial)
     stages = reader.stages
     reaches = list(zip(_reaches(stages, True), _reaches(stages, False), strict=True))
 
-    table = 1 + math.prod(spatial) * channels if spatial else 0
+    table = _INPUT_PLACE + math.prod(example_shape) if spatial else 0
     starts: dict[bytes, int] = {}  # of each activation's data
     stage_rows: list[int] = []
     step_rows: list[int] = []
@@ -125,9 +135,10 @@ def _schedule(structure: TreeDef, example_shape: Shape, _tables: tuple[bytes, ..
             start = starts.setdefault(activation.data, sum(map(len, starts)) // 4)
             step_rows += [step.source.buffer, step.addend, step.target, activation.code]
             step_rows += [activation.sensitivity, activation.degree, start]
+            step_rows += [step.scaling, _INPUT_PLACE + math.prod(spatial) * (channels + step.mask)]
             step_rows += [*step.affine, step.gain, *step.parameters, table]
             step_rows += [*_spacing(stage, step.source, reach), *step.slides[0], *step.slides[1]]
-            table += activation.columns * math.prod(s.outputs for s in step.slides)
+            table += step.columns * math.prod(s.outputs for s in step.slides)
             table += 0 if spatial else _DENSE_COLUMNS
             cells += _cells(stage, step.source, reach)
     if table > _LARGEST:
@@ -136,7 +147,7 @@ def _schedule(structure: TreeDef, example_shape: Shape, _tables: tuple[bytes, ..
         raise UnsupportedError("The native kernels cannot hold the pools of so many readouts.")
 
     work = min(cells + products // 16, _LARGEST)
-    header = [not spatial, channels, len(stages), count, reader.buffers, reader.outputs]
+    header = [not spatial, channels, masks, len(stages), count, reader.buffers, reader.outputs]
     leaves = tuple((leaf, shape) for leaf, (_, shape) in reader.leaves.items())
     data = np.frombuffer(b"".join(starts), np.int32)
     rows = [*header, table, work, len(data), *stage_rows, *step_rows]
@@ -158,12 +169,14 @@ def _schedule(structure: TreeDef, example_shape: Shape, _tables: tuple[bytes, ..
         not spatial,
         sensitivity,
         example_shape[:-1],
+        masks,
         places,
     )
 
 
 def _activates(stage: Stage) -> bool:
-    return any(step.activation != library.LINEAR for step in stage.steps)
+    """Whether any of its steps reads variances."""
+    return any(step.columns for step in stage.steps)
 
 
 def _reaches(stages: list[Stage], to_the_end: bool) -> list[_Reach]:

@@ -14,6 +14,7 @@ from ntkbatch._program import ops
 from ntkbatch._program.unit_table import CONSTANTS
 
 POOL, MEAN_OF_ALL, MEAN_OF_DIAGONAL = range(3)
+UNSCALED, NORM_EACH, NORM_ALL, MASK, DROPOUT = range(5)
 _IDENTITY = (1, 0, 0, 0)
 _MOST_BUFFERS = 64
 _MOST_PARAMETERS = 8
@@ -61,7 +62,7 @@ class Value(NamedTuple):
 
 @dataclasses.dataclass
 class Step:
-    """target = activation(gain affine(window(source))), or source + addend."""
+    """target = activation(gain affine(window(source))), source + addend, or a scaling of source."""
 
     source: Value
     target: int
@@ -71,6 +72,14 @@ class Step:
     gain: int = 1
     parameters: tuple[int, ...] = (0,) * _MOST_PARAMETERS
     addend: int = -1
+    scaling: int = UNSCALED
+    mask: int = 0
+    """Which of the input's masks has its factors."""
+
+    @property
+    def columns(self) -> int:
+        """How many values it keeps for each position of each example."""
+        return 2 if self.scaling else self.activation.columns
 
 
 @dataclasses.dataclass
@@ -180,6 +189,9 @@ class Reader:
                 if previous is None:
                     value = self._step(value, None, kept)
                 self._activate(op, counts, turn)
+            elif isinstance(op, ops.Normalize | ops.Mask | ops.Dropout):
+                value = self._step(value, None, kept)
+                self._scale(op, counts, turn)
             elif isinstance(op, ops.Sum):
                 branches = [_unrolled(branch, counts, turn) for branch in op.branches]
                 value = self._sum(branches, value, kept)
@@ -204,6 +216,17 @@ class Reader:
         places = self._locate(rule, counts, turn)
         step.activation = _activation(rule, len(places))
         step.parameters = places + step.parameters[len(places) :]
+
+    def _scale(self, op: ops.Normalize | ops.Mask | ops.Dropout, counts: Shape, turn: int) -> None:
+        """Makes the last step, which does nothing yet, a scaling."""
+        step, places = self.stages[-1].steps[-1], self._locate(op, counts, turn)
+        step.parameters = places + step.parameters[len(places) :]
+        if isinstance(op, ops.Normalize):
+            step.scaling = NORM_ALL if op.over_positions else NORM_EACH
+        elif isinstance(op, ops.Mask):
+            step.scaling, step.mask = MASK, op.channel
+        else:
+            step.scaling = DROPOUT
 
     def _sink(self, op: ops.Op, value: Value) -> Value:
         if isinstance(op, ops.AvgPool):

@@ -1,7 +1,7 @@
 // A fold's images, and the steps on them. A thread holds a strip of rows of one column at a time.
 #pragma once
 
-#include "../../native/src/cells.h"
+#include "../../native/src/scalings.h"
 #include "launch.h"
 
 namespace ntkbatch {
@@ -132,9 +132,21 @@ class Canvas {
       } else {
         Canvas after = *this;  // Each buffer has two copies, so that no step overwrites its input.
         if (in_place && needed) after.flipped_ ^= std::uint64_t{1} << step.target;
+        const bool records_scaling = !Ntk && record && step.scaling;
+        Pack<T> mean = T(0);
+        if (records_scaling && step.scaling == kNormAll) {
+          auto variance = [&](int i, int j)
+                              NTKBATCH_ALWAYS { return at(step.source, i, j).part[0]; };
+          if (inside) mean = mean_variance<T>(height, width, variance);
+          __syncthreads();
+        }
         each_strip(y, x, width, [&](const Strip<1>& strip) NTKBATCH_ALWAYS {
           read(step, window, folds, strip, cells);
-          activate_strip(step, factors[s], strip, pixels, table, record, cells);
+          if (Pack<T>& q = cells->part[0]; records_scaling) {
+            q = record_scaling(step, factors[s], q, mean, record, strip.pixel1[0], pixels);
+          } else {
+            activate_strip(step, factors[s], strip, pixels, table, record, cells);
+          }
           after.at(step.target, strip.row, strip.column) = cells[0];
         });
         flipped_ = after.flipped_;
@@ -225,6 +237,15 @@ class Canvas {
     if (step.addend >= 0) return;
     const bool records = !Ntk && !kOnChip && record_in;
     const Table table = tables.at(step.table, step.table);
+    if (step.scaling) {
+      NTKBATCH_UNROLL for (int r = 0; r < Rows; ++r) {
+        const bool aligned = strip.pixel1[r] == strip.pixel2[r];
+        cells[r] = step.scaling == kDropout
+                       ? dropped(f, cells[r], aligned, strip.of_row(table, r), 0, pixels)
+                       : scaled(cells[r], strip.of_row(table, r), 0, pixels);
+      }
+      return;
+    }
     with_rule(records ? kLinearRule : f.rule, [&](auto rule) NTKBATCH_ALWAYS {
       constexpr Rule kRule = decltype(rule)::kRule;
       if constexpr (kRule != kTiedRule) {  // `prepare` gives that one to no step.

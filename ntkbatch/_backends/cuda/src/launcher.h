@@ -175,9 +175,8 @@ class Launcher {
 
   // Takes each example through the network against itself, as far as its table needs.
   Examples recorded(const void* x, T* tables, Index first, Index count) {
-    const Stage& input = *stages_of(&header_);
-    const Index values = Index{input.in[0]} * input.in[1] * header_.channels;
-    launch_.rows = launch_.columns = {element(x, first * values), tables, first, int(count)};
+    launch_.rows =
+        launch_.columns = {element(x, first * features_of(&header_)), tables, first, int(count)};
     start_threads(false, kFill, count * kWarp);
     run_pairs(kEachWithItself, count);
     return launch_.columns;

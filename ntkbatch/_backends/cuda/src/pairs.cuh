@@ -53,10 +53,6 @@ NTKBATCH_INLINE void prepare_call(const Launch& launch) {
   }
 }
 
-NTKBATCH_INLINE int values_of(const Header* header) {
-  return stages_of(header)->in[0] * stages_of(header)->in[1] * header->channels;
-}
-
 // A warp for each of the columns: starts its table.
 template <class T>
 NTKBATCH_INLINE void fill_tables(const Launch& launch) {
@@ -65,10 +61,15 @@ NTKBATCH_INLINE void fill_tables(const Launch& launch) {
   const int values = values_of(launch.header), channels = launch.header->channels;
   T* table = static_cast<T*>(launch.columns.tables) + Index{example} * launch.header->table;
   Pack<T> peak = T(0), fault = T(0);
-  for (int i = lane; i < values; i += kWarp) {
-    const Index at = Index{example} * values + i;
+  const int features = features_of(launch.header);
+  for (int i = lane; i < features; i += kWarp) {
+    const Index at = Index{example} * features + i;
     const T value = launch.narrow ? static_cast<const float*>(launch.columns.x)[at]
                                   : static_cast<const T*>(launch.columns.x)[at];
+    if (i >= values) {  // A mask's factor.
+      table[kInputPlace + i] = value;
+      continue;
+    }
     table[kInputPlace + i % channels * (values / channels) + i / channels] = value;
     peak = max(abs(Pack<T>(value)), peak), fault += value * T(0);
   }
@@ -76,7 +77,8 @@ NTKBATCH_INLINE void fill_tables(const Launch& launch) {
     peak = max(peak, Pack<T>(__shfl_xor_sync(~0u, peak.v, apart)));
   }
   const T faults = warp_sum(fault.v);
-  if (!lane) table[kPeakPlace] = peak.v + faults;
+  if (lane) return;
+  table[kPeakPlace] = peak.v + faults, table[kNumberPlace] = launch.columns.first + example;
 }
 
 NTKBATCH_INLINE int* numbers_of(Doubts* doubts) { return reinterpret_cast<int*>(doubts + 1); }
@@ -100,9 +102,10 @@ NTKBATCH_INLINE void choose_pairs(const Launch& launch) {
     const auto table = tables_of<T>(launch, state.row, state.column);
     const NearMultiple<T> multiple(table);
     int unequal = 0, far = !(multiple.slack.v > 0);
-    for (int i = lane, values = values_of(launch.header); i < values; i += kWarp) {
+    const int values = values_of(launch.header), features = features_of(launch.header);
+    for (int i = lane; i < features; i += kWarp) {
       const Pack<T> a = table.load1(kInputPlace + i), b = table.load2(kInputPlace + i);
-      unequal |= a.v != b.v, far |= !(multiple.excess(a, b).v < 0);
+      unequal |= a.v != b.v, far |= i < values && !(multiple.excess(a, b).v < 0);
       if (unequal && far) break;
     }
     state.differ = warp_sum(unequal), state.near_multiple = !warp_sum(far);
@@ -135,7 +138,10 @@ NTKBATCH_INLINE void write_results(const Launch& launch) {
     const Stage& stage = stages_of(&header)[s];
     const double* sums = launch.sums + pair * launch.sums_each + launch.outlets[s].place;
     if (s + 1 < header.stages && (&stage)[1].output == stage.output) {
-      if (Ntk && state.differ && sums[kMargin] < 0) doubtful |= has_relu(header, stage.end_step);
+      if (!Ntk || !(sums[kMargin] < 0)) continue;
+      const auto* factors = static_cast<const Factors<T>*>(launch.factors);
+      const Pack<T> differ = differ_at(header, (&stage)[1], factors, table, Pack<T>(state.differ));
+      if (differ.v > 0) doubtful |= has_relu(header, stage.end_step);
       continue;
     }
     const T spoilt = fault + static_cast<const T*>(launch.faults)[stage.output];

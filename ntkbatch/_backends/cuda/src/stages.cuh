@@ -133,6 +133,8 @@ class Stages {
         load_input(strip, stage.in[0] * stage.in[1]);
       });
     }
+    const auto* factors = static_cast<const Factors<T>*>(launch_.factors);
+    if (Ntk) differ_ = differ_at(*launch_.header, stage, factors, table_, differ_);
     V margin = T(0);
     canvas_.each_column(x, [&](int column) NTKBATCH_ALWAYS {
       const Piece h = x.at(column);

@@ -9,6 +9,8 @@ namespace ntkbatch {
 // that its activations read. schedule.py writes it.
 enum Job : std::int32_t { kRectangle, kTriangle, kVariances };
 enum Activation : std::int32_t { kLinear, kRelu, kListed };  // Those of activations.h follow.
+// A step with one of these has no window, weights or activation. `scalings.h` has their formulas.
+enum Scaling : std::int32_t { kUnscaled, kNormEach, kNormAll, kMask, kDropout };
 enum Sink : std::int32_t { kPool, kMeanOfAll, kMeanOfDiagonal };
 enum Pass : std::int32_t { kPairs, kSelves };
 // What of a pair an activation needs with more digits than K has. Cells with the NTK have those.
@@ -25,7 +27,8 @@ struct Slide {
 struct Step {
   std::int32_t source, addend, target;  // addend is -1 unless this is a sum
   std::int32_t activation, sensitivity;
-  std::int32_t degree, data;  // its `Fixed`; the data start at this place among the floats
+  std::int32_t degree, data;   // its `Fixed`; the data start at this place among the floats
+  std::int32_t scaling, mask;  // mask is where its factors start in a table
   // Places in a set of coefficients.
   std::int32_t w_var, b_var, ntk_gain, ntk_bias, gain, parameters[kMostParameters];
   std::int32_t table;       // where its per-example values start
@@ -52,7 +55,7 @@ struct Stage {
 
 struct Header {
   std::int32_t instruction_set, cores, job, wants_nngp, wants_ntk;
-  std::int32_t dense, channels, stages, steps, buffers, outputs;
+  std::int32_t dense, channels, masks, stages, steps, buffers, outputs;
   std::int32_t table;  // per-example values that the pairs read
   std::int32_t work;   // cells that one pair takes through steps, capped
   std::int32_t floats;
@@ -70,6 +73,16 @@ NTKBATCH_SHARED const Step* steps_of(const Header* header) {
 
 NTKBATCH_SHARED const float* floats_of(const Header* header) {
   return reinterpret_cast<const float*>(steps_of(header) + header->steps);
+}
+
+// An example is its values, pixel by pixel, and then the factors of each of its masks.
+NTKBATCH_SHARED Index values_of(const Header* header) {
+  return Index{stages_of(header)->in[0]} * stages_of(header)->in[1] * header->channels;
+}
+
+NTKBATCH_SHARED Index features_of(const Header* header) {
+  return values_of(header) +
+         Index{stages_of(header)->in[0]} * stages_of(header)->in[1] * header->masks;
 }
 
 // Whether a schedule of this many integers has the stages and the steps that it counts.
@@ -91,8 +104,8 @@ NTKBATCH_SHARED bool has_relu(const Header& header, int first_step) {
 }  // namespace
 
 // A table starts with the example's largest magnitude, which is NaN if any value is not finite.
-// The example itself follows.
-constexpr Index kPeakPlace = 0, kInputPlace = 1;
+// Its place in its set follows, and then the example itself.
+constexpr Index kPeakPlace = 0, kNumberPlace = 1, kInputPlace = 2;
 
 // Threads that share numbered tasks. `run` returns when all of its tasks are done.
 struct Team {

@@ -146,7 +146,8 @@ class Dense {
       if (live && header_.job != kVariances) lay_out(x, live, panel_of(strip) + v * kL);
       for (Index set = 0; set < live_sets_; ++set) {
         V last = record_dense(header_, factors_ + set * header_.steps, q,
-                              column_table(set, strip) + v, kWide, worker.variances);
+                              numbers_from<T>(first + v * kL), column_table(set, strip) + v, kWide,
+                              worker.variances);
         if (header_.job != kVariances) continue;
         T* out = sides_.nngp + (first_set_ + set) * sides_.matrix_size + first;
         for (Index lane = 0; lane < live; ++lane) {
@@ -175,7 +176,8 @@ class Dense {
         const Factors<T>* factors = factors_ + set * header_.steps;
         for (Index r = 0; r < rows && set != recorded; r += kL) {
           record_dense(header_, factors, V::load_unaligned(worker.row_variances + r),
-                       worker.row_tables + r / kL * table_, 1, worker.variances);
+                       numbers_from<T>(row + r), worker.row_tables + r / kL * table_, 1,
+                       worker.variances);
         }
         recorded = set;
         for (Index r = 0; r < live; r += kTall) {

@@ -6,12 +6,13 @@
 // Nothing in that cancels, so angles near 0 and pi keep their accuracy at any depth.
 #pragma once
 
+#include "scalings.h"
 #include "shared_rules.h"
 
 namespace ntkbatch {
 namespace {
 
-// A step's table starts with these. The columns of its activation follow.
+// A step's table starts with these. The columns of its activation follow, or that of its scaling.
 enum DenseColumn { kShare, kOtherShare, kRootAfter, kDenseColumns };
 
 template <class T, int N>
@@ -22,13 +23,19 @@ struct DenseState {
 // Fills the table of a vector of examples from their input variances. Returns the last variances.
 template <class T>
 Pack<T> record_dense(const Header& header, const Factors<T>* factors, const Pack<T>& input,
-                     Pack<T>* tables, Index stride, Pack<T>* variances) {
+                     const Pack<T>& numbers, Pack<T>* tables, Index stride, Pack<T>* variances) {
   using V = Pack<T>;
   variances[0] = input;
   for (int s = 0; s < header.steps; ++s) {
     const Step& step = steps_of(&header)[s];
     const Factors<T>& f = factors[s];
     V* table = tables + step.table * stride;
+    if (step.scaling) {
+      const V q = variances[step.source], s = normalizer(f, q);
+      table[kDenseColumns * stride] = step.scaling == kDropout ? numbers : s;
+      variances[step.target] = q * (step.scaling == kDropout ? V(f.scaling.gain) : s * s);
+      continue;
+    }
     V part = variances[step.source] * f.w_var;
     V other = step.addend >= 0 ? variances[step.addend] : V(f.b_var), q = part + other;
     table[kShare * stride] = if_less(T(0), q, sqrt(part / q), T(1));
@@ -116,6 +123,31 @@ void dense_rows(const Step& step, const Factors<T>& f, const T* const* row_table
   }
 }
 
+// A LayerNorm changes no angle. Dropout adds to each example a part of its own, whose share of the
+// variance is 1 - rate.
+template <bool Ntk, class T, int N>
+void scale_rows(const Step& step, const Factors<T>& f, const T* const* row_tables,
+                const Pack<T>* columns, DenseState<T, N>* states, int rows, int stride) {
+  using P = Pack<T, N>;
+  const Index place = step.table + kDenseColumns;
+  const P second = P::load(columns + place * N);
+  const T rate = 1 / f.scaling.gain, parted = 2 * f.scaling.excess * rate;
+  for (int i = 0; i < rows; ++i) {
+    const auto& in = states[step.source * stride + i];
+    auto& out = states[step.target * stride + i];
+    const P first = row_tables[i][place * kLanes<T>];
+    P gain = first * second, near = in.near, far = in.far;
+    if (step.scaling == kDropout) {
+      const P apart = abs(first - second);
+      gain = if_less(apart, f.scaling.one_set, f.scaling.gain, T(1));
+      near = if_less(apart, f.scaling.one_set, near, fma(near, rate, parted));
+      far = if_less(apart, f.scaling.one_set, far, fma(far, rate, parted));
+    }
+    out.k = in.k * gain, out.near = near, out.far = far;
+    if (Ntk) out.t = in.t * gain;
+  }
+}
+
 // Takes `rows` states through the steps from `first` to `end`. Buffers lie `stride` apart.
 template <bool Ntk, class T, int N>
 void run_dense(const Header& header, int first, int end, const Factors<T>* factors,
@@ -126,6 +158,7 @@ void run_dense(const Header& header, int first, int end, const Factors<T>* facto
     with_rule(factors[s].rule, [&](auto rule) NTKBATCH_ALWAYS {
       run = dense_rows<Ntk, looped<decltype(rule)::kRule>(Ntk), T, N>;
     });
+    if (steps_of(&header)[s].scaling) run = scale_rows<Ntk, T, N>;
     run(steps_of(&header)[s], factors[s], row_tables, columns, states, rows, stride);
   }
 }
@@ -135,7 +168,7 @@ inline int last_affine_run(const Header& header, const Stage& stage) {
   int s = stage.end_step;
   for (; s > stage.tail_step; --s) {
     const Step& step = steps_of(&header)[s - 1];
-    if (step.activation != kLinear || step.addend >= 0) break;
+    if (step.activation != kLinear || step.addend >= 0 || step.scaling) break;
   }
   return s;
 }

@@ -113,7 +113,7 @@ const char* execute(const xla::CallFrame& frame) {
 }  // namespace
 
 // Raised whenever call.h changes; library.py refuses a library with another number.
-NTKBATCH_EXPORT int ntkbatch_interface() { return 6; }
+NTKBATCH_EXPORT int ntkbatch_interface() { return 7; }
 
 NTKBATCH_EXPORT const char* ntkbatch_instruction_set(int index) {
   return instruction_set(index).name;

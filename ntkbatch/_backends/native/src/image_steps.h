@@ -1,8 +1,8 @@
 // The steps of a convolutional network, on the image of one offset, with a pair in each lane.
 #pragma once
 
-#include "cells.h"
 #include "offsets.h"
+#include "scalings.h"
 #include "shared_rules.h"
 #include "workspace.h"
 
@@ -28,6 +28,29 @@ template <class T, bool Ntk, bool OneRow>
 struct ImageSteps {
   using One = Cell<T, Ntk>;
   using Table = Tables<T, OneRow>;
+
+  // The same for a scaling. `Aligned` is for the offset 0.
+  template <bool Drops, bool Aligned = false>
+  static void scale(const Factors<T>& f, const One* in, One* out, Index cell_stride, Index height,
+                    Index width, Table table, Index table_stride, Index pixels) {
+    for (Index i = 0; i < height; ++i, in += cell_stride, out += cell_stride) {
+      Table row = table.at(i * table_stride, i * table_stride);
+      for (Index j = 0; j < width; ++j) {
+        out[j] = Drops ? dropped(f, in[j], Aligned, row.at(j, j), 0, pixels)
+                       : scaled(in[j], row.at(j, j), 0, pixels);
+      }
+    }
+  }
+
+  static void record_scalings(const Step& step, const Factors<T>& f, const One* in, One* out,
+                              Pack<T>* table) {
+    const Index height = step.slide[0].in, width = step.slide[1].in, pixels = height * width;
+    auto variance = [&](int i, int j) { return in[i * width + j].part[0]; };
+    Pack<T> mean = step.scaling == kNormAll ? mean_variance<T>(height, width, variance) : T(0);
+    for (Index i = 0; i < pixels; ++i) {
+      out[i].part[0] = record_scaling(step, f, in[i].part[0], mean, table, i, pixels);
+    }
+  }
 
   // N rows of a 3x3 SAME step. `above` holds the input row over them, and is left holding their
   // last; each output is stored after the last read of its input. So it may run in place.
@@ -199,6 +222,17 @@ struct ImageSteps {
             Extent(step.slide[0].in, offset[0] * step.spacing[0], stage.cyclic[0]).length *
             Extent(step.slide[1].in, offset[1] * step.spacing[1], stage.cyclic[1]).length;
         for (Index i = 0; i < cells; ++i) out[i] = in[i] + buffers[step.addend][i];
+        continue;
+      }
+      if (step.scaling) {
+        auto code = step.scaling != kDropout ? scale<false>
+                    : offset[0] || offset[1] ? scale<true>
+                                             : scale<true, true>;
+        if (!Ntk && record_in) {
+          record_scalings(step, f, in, out, record_in);
+        } else {
+          run({code, nullptr}, stage, step, f, offset, in, out, line, table);
+        }
         continue;
       }
       run(code_for(f, record_in ? kLinearRule : f.rule), stage, step, f, offset, in, out, line,

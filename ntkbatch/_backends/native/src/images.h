@@ -192,18 +192,17 @@ class Images {
 
   // Takes each example through the network against itself, as far as its table needs.
   void fill(Block& block, const Stored* x, Index first, Index count) {
-    const Stage& stage = *stages_of(&header_);
-    const Index length = Index{stage.in[0]} * stage.in[1] * header_.channels;
+    const Index values = values_of(&header_), length = features_of(&header_);
     block.first = first, block.count = count;
     share(ceil_div(count, kL), [&](Index group, Team* team, int worker) {
       V* table = block.tables + group * table_;
       Index start = first + group * kL, live = least(kL, count - group * kL);
       transpose(x + start * length, length, live, table + kInputPlace, 1);
       V fault = T(0), peak = T(0);
-      for (Index i = 0; i < length; ++i) {
+      for (Index i = 0; i < values; ++i) {
         fault += table[kInputPlace + i] * T(0), peak = max(abs(table[kInputPlace + i]), peak);
       }
-      table[kPeakPlace] = peak + fault;
+      table[kPeakPlace] = peak + fault, table[kNumberPlace] = numbers_from<T>(start);
 
       bool selves = header_.job == kVariances;
       const Carry<T>* carries =

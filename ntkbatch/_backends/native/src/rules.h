@@ -91,6 +91,10 @@ struct alignas(16) Factors {
   T m_pi;
   T steepest, constants[kMostParameters];  // of a listed activation
   Fixed fixed;
+  struct {
+    T gain, eps;        // gain is 1 / rate for Dropout
+    T excess, one_set;  // of Dropout: 1 / rate - 1, and 1 if the pairs (i, i) are one example
+  } scaling;
   Rule rule;
 };
 
@@ -130,6 +134,11 @@ NTKBATCH_SHARED void prepare_step(const Header* header, const Step& step, const 
   bool vanishes =
       b_var > 0 || (ntk_bias == 0 && (w_var > 0 ? vanishing.of_inputs(step) : ntk_gain == 0));
   f.rule = kLinearRule;
+  if (const double first = parameters[0], second = parameters[1]; step.scaling == kDropout) {
+    f.scaling = {T(1 / first), 0, T((1 - first) / first), T(second)};
+  } else {
+    f.scaling = {T(second), T(first * first), 0, 0};
+  }
   if (step.activation == kRelu) {
     constexpr Series<T> series{};
     double a = parameters[0], b = parameters[1], mean = (a * a + b * b) / 2;

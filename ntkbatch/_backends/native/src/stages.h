@@ -66,9 +66,8 @@ class Stages {
 
   // Zero in the lanes whose two examples are equal.
   V difference() const {
-    const Stage& stage = *stages_of(&header);
     V total = T(0);
-    for (Index i = 0; i < Index{stage.in[0]} * stage.in[1] * header.channels; ++i) {
+    for (Index i = 0, count = features_of(&header); i < count; ++i) {
       total += abs(table.load1(kInputPlace + i) - table.load2(kInputPlace + i));
     }
     return total;
@@ -210,8 +209,9 @@ class Stages {
   }
 
   // The input of stage `s` at one offset: from the examples, or from the carry before it.
-  void load(int s, const Index* offset, const V& differ, One* image, V* record) const {
+  void load(int s, const Index* offset, const V& unequal, One* image, V* record) const {
     const Stage& stage = stages_of(&header)[s];
+    const V differ = Ntk ? differ_at(header, stage, factors, table, unequal) : unequal;
     if (s && (&stage)[-1].sink != kPool) {
       V margin = T(0);
       *image = mean_cell<Ntk>(stage, carries[s - 1].totals[kMean], table, differ, record, margin);

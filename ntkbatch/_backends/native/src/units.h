@@ -56,9 +56,12 @@ class Units {
     if (rows_[kInput].unit == 0) return;
     T *x1 = values + call.sets * call.set_size, *x2 = x1 + call.n1 * features_;
     auto scaled = [&](T x) { return times(x, -rows_[kInput].unit); };
-    const T *first = static_cast<const T*>(call.x1), *second = static_cast<const T*>(call.x2);
-    std::transform(first, first + call.n1 * features_, x1, scaled);
-    std::transform(second, second + own_n2(call) * features_, x2, scaled);
+    auto convert = [&, values = values_of(call.header)](const void* set, Index count, T* to) {
+      for (const T* x = static_cast<const T*>(set); count--; x += features_, to += features_) {
+        std::copy(x + values, x + features_, std::transform(x, x + values, to, scaled));
+      }
+    };
+    convert(call.x1, call.n1, x1), convert(call.x2, own_n2(call), x2);
     call.x1 = x1, call.x2 = own_n2(call) ? x2 : x1;
   }
 
@@ -75,6 +78,12 @@ class Units {
   static double level(double root) { return 2 * std::log2(std::fabs(root)); }
   static T times(T x, double exponent) {
     return std::ldexp(x, int(std::fmin(std::fmax(exponent, -4.0 * kTop), 4.0 * kTop)));
+  }
+
+  // That of 1 / 0 is finite, so that it keeps a blank blank.
+  static double inner_level(const UnitStep& step, const T* given) {
+    const double inner = level(given[step.inner]);
+    return step.saturates < 0 ? std::min(-inner, kLevel) : inner;
   }
 
   static double total(double a, double b) {
@@ -95,7 +104,7 @@ class Units {
     for (Index i = 0; i < call.n1 + own_n2(call); ++i) {
       const T* x = i < call.n1 ? static_cast<const T*>(call.x1) + i * features_
                                : static_cast<const T*>(call.x2) + (i - call.n1) * features_;
-      T peak = largest(x);
+      T peak = largest(x, values_of(call.header));
       if (peak > 0 && peak < kInfinity) {
         large = std::max<double>(large, peak), small = std::min<double>(small, peak);
       }
@@ -104,14 +113,14 @@ class Units {
   }
 
   // Of one example's absolute values. Separate maxima let the compiler use vectors.
-  T largest(const T* x) const {
+  static T largest(const T* x, Index count) {
     constexpr int kRuns = 16;
     T peaks[kRuns] = {};
     Index i = 0;
-    for (; i + kRuns <= features_; i += kRuns) {
+    for (; i + kRuns <= count; i += kRuns) {
       for (int r = 0; r < kRuns; ++r) peaks[r] = std::max(peaks[r], std::fabs(x[i + r]));
     }
-    for (; i < features_; ++i) peaks[0] = std::max(peaks[0], std::fabs(x[i]));
+    for (; i < count; ++i) peaks[0] = std::max(peaks[0], std::fabs(x[i]));
     return *std::max_element(peaks, peaks + kRuns);
   }
 
@@ -122,7 +131,7 @@ class Units {
       double loss = step.loss / kLevel, bias = level(given[step.bias]);
       double large = step.power * source.large + loss, small = step.power * source.small;
       double outer = total(level(given[step.slope1]), level(given[step.slope2])) + step.shift;
-      double inner = level(given[step.inner]);
+      double inner = inner_level(step, given);
       auto gain = [&](double variance) {
         return step.saturates ? std::fmin(outer + inner, outer - variance) : outer + inner;
       };
@@ -138,7 +147,7 @@ class Units {
       double exponent = change.of_input * step.unit_power * rows_[step.unit_in].unit +
                         change.of_output * rows_[step.unit_out].unit;
       if (change.of_boost) {
-        double inner = level(given[step.inner]) + rows_[step.source].large;
+        double inner = inner_level(step, given) + rows_[step.source].large;
         double boost = std::floor((-4 * (std::numeric_limits<T>::digits - 1) - inner) / 2);
         if (boost > 0 && boost < kInfinity) exponent += change.of_boost * boost;
       }

@@ -113,6 +113,14 @@ NTKBATCH_INLINE void untranspose(const Pack<T>* from, Index stride, Index live, 
   }
 }
 
+// The places of a vector of examples in their set. Only sets of 2^24 would exhaust float32.
+template <class T>
+Pack<T> numbers_from(Index first) {
+  Pack<T> numbers;
+  for (int i = 0; i < kLanes<T>; ++i) numbers.lanes()[i] = first + i;
+  return numbers;
+}
+
 // A call as its kernels see it: the larger set runs along the vector lanes, as the columns.
 template <class T>
 struct Sides {
