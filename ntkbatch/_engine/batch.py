@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from ntkbatch._core import arrays, compat
-from ntkbatch._core.types import PyTree
-from ntkbatch._engine import matvec
+from ntkbatch._core.types import AnyArray, PyTree
+from ntkbatch._engine import eigh, matvec
 from ntkbatch._engine.disk import store
 from ntkbatch._engine.options import BatchOptions
 from ntkbatch._engine.planning import planner
@@ -49,8 +49,8 @@ def batch(
         progress: Whether to show a bar. "auto" does once a call has taken a few seconds.
 
     Returns:
-        A function with the arguments and the values of `kernel_fn`, and the methods `plan` and
-        `matvec`.
+        A function with the arguments and the values of `kernel_fn`, and the methods `plan`,
+        `matvec` and `eigh`.
 
     Raises:
         MemoryBudgetError: From the returned function, if not even one pair of examples fits.
@@ -114,6 +114,46 @@ class BatchedKernel:
         if not arrays.is_array(v):
             raise TypeError(f"`v` must be an array, but is {type(v).__name__}.")
         return layout.assemble(matvec.products(bound, v, [True] * len(layout.ports)), None)
+
+    def eigh(
+        self,
+        x: object,
+        k: int,
+        *args: object,
+        tolerance: float | None = None,
+        max_passes: int = 100,
+        **kwargs: object,
+    ) -> tuple[AnyArray, AnyArray]:
+        """The `k` largest eigenvalues of the kernel of `x`, and their eigenvectors.
+
+        It keeps to the memory limit, which need not have room for the kernel. It cannot run under
+        `jit`, `vmap` or `grad`.
+
+        Args:
+            x: The examples.
+            k: How many eigenvalues, from 1 to the kernel's side.
+            *args: With `kwargs`, what else the kernel function takes, such as `get`.
+            tolerance: It stops when each |K v - λ v| is below this share of λ, or is down to
+                rounding. By default 1e-4, or for a float64 kernel 1e-9.
+            max_passes: The most products with the kernel that it may take.
+
+        Returns:
+            The eigenvalues in falling order, of shape (k,), and their orthonormal eigenvectors as
+            columns, of shape (n, k). For a kernel of shape (n, n, a, a) those are (n, a, k).
+
+        Raises:
+            MemoryBudgetError: If about a dozen arrays like the eigenvectors do not fit.
+
+        Warns:
+            AccuracyWarning: If it has not converged after `max_passes`.
+
+        Example:
+            >>> x = jnp.diag(jnp.array([1.0, 3.0, 2.0]))
+            >>> values, vectors = nb.batch(lambda a, b: a @ b.T).eigh(x, 2)
+            >>> values.tolist(), vectors.shape
+            ([9.0, 4.0], (3, 2))
+        """
+        return eigh.eigh(self._tiler, (x, None, *args), kwargs, k, tolerance, max_passes)
 
     def plan(self, *args: object, **kwargs: object) -> Plan:
         """How the call with these arguments would run, without computing the kernel.

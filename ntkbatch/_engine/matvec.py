@@ -1,8 +1,10 @@
 """A kernel times a vector, as a job that multiplies each tile and keeps none."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from types import ModuleType
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +17,7 @@ from ntkbatch._engine.analysis.tiled_call import Bound
 from ntkbatch._engine.jobs import transfer
 from ntkbatch._engine.jobs.job import BlockSpec, Job
 from ntkbatch._engine.running import execution, primitive
+from ntkbatch._runtime import processes
 
 
 def products(bound: Bound, v: transfer.Sliceable, wanted: Sequence[bool]) -> list[AnyArray]:
@@ -34,15 +37,35 @@ def products(bound: Bound, v: transfer.Sliceable, wanted: Sequence[bool]) -> lis
     return [upper + lower for upper, lower in zip(halves[::2], halves[1::2], strict=True)]
 
 
-def _check(job: Job, kernel: BlockSpec, vector: BlockSpec, sizes: Sequence[int]) -> None:
+def stored_product(stored: Any, v: np.ndarray, is_symmetric: bool) -> np.ndarray:
+    """K v for a square Zarr array, whose chunks the processes share out."""
+    side, axes = max(stored.chunks[:2]), list(range(stored.ndim // 2))
+    spans = [slice(start, start + side) for start in range(0, len(v), side)]
+    pairs = itertools.combinations_with_replacement(spans, 2)
+    blocks = pairs if is_symmetric else itertools.product(spans, spans)
+    total = np.zeros(v.shape)
+    for rows, columns in itertools.islice(blocks, jax.process_index(), None, jax.process_count()):
+        block = stored[rows, columns]
+        total[rows] += np.tensordot(block, v[columns], ([2 * a + 1 for a in axes], axes))
+        if is_symmetric and rows != columns:
+            total[columns] += np.tensordot(block, v[rows], ([2 * a for a in axes], axes))
+    return processes.gathered(total).sum(0) if jax.process_count() > 1 else total
+
+
+def require_pairs(job: Job, kernel: BlockSpec, sizes: Sequence[int], caller: str) -> None:
     shape = kernel.shape
     pairwise = shape[:2] == tuple(sizes) if job.obstacle else kernel.axes == (0, 1)
     paired = len(shape) % 2 == 0 and not (job.traits.diagonal_spatial and len(shape) > 2)
     if not (pairwise and paired):
         raise ValueError(
-            f"`matvec` needs a kernel of shape (n1, n2), or with further axes in pairs, but this "
-            f'result has shape {shape}. Ask for get="ntk" or "nngp", with no diagonal axes.'
+            f"`{caller}` needs a kernel of shape (n1, n2), or with further axes in pairs, but "
+            f'this result has shape {shape}. Ask for get="ntk" or "nngp", with no diagonal axes.'
         )
+
+
+def _check(job: Job, kernel: BlockSpec, vector: BlockSpec, sizes: Sequence[int]) -> None:
+    require_pairs(job, kernel, sizes, "matvec")
+    shape = kernel.shape
     if vector.shape[: len(shape) // 2] != shape[1::2]:
         raise ValueError(
             f"`v` has shape {vector.shape}, but a kernel of shape {shape} needs one that starts "

@@ -2,8 +2,7 @@
 
 import bisect
 import functools
-import itertools
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +11,7 @@ from jax import Array
 
 from ntkbatch._core import compat
 from ntkbatch._core.types import Scalar
+from ntkbatch._engine import matvec
 from ntkbatch._predict import ridge
 from ntkbatch._predict.kernels.example_set import ExampleSet
 from ntkbatch._predict.kernels.source import require_matrix
@@ -217,7 +217,7 @@ class System:
         if self._stored is None:
             product = self._source.products((self._name,), None, v)[self._name]
         else:
-            product = _stored_times(self._stored, np.asarray(v))
+            product = matvec.stored_product(self._stored, np.asarray(v), is_symmetric=True)
         return jnp.asarray(product, v.dtype) + self._shift[:, None] * v
 
     def _agreed(self, value: Array) -> Array:
@@ -225,17 +225,3 @@ class System:
         if not self._source.is_shared or compat.is_tracing():
             return value
         return jnp.asarray(processes.gathered(np.asarray(value))[0])
-
-
-def _stored_times(stored: Any, v: np.ndarray) -> np.ndarray:
-    """Reads the chunks of one triangle, which the processes share out."""
-    side = max(stored.chunks)
-    spans = [slice(start, start + side) for start in range(0, len(v), side)]
-    pairs = itertools.combinations_with_replacement(spans, 2)
-    total = np.zeros(v.shape)
-    for rows, columns in itertools.islice(pairs, jax.process_index(), None, jax.process_count()):
-        block = stored[rows, columns]
-        total[rows] += block @ v[columns]
-        if rows != columns:
-            total[columns] += block.T @ v[rows]
-    return processes.gathered(total).sum(0)

@@ -63,6 +63,7 @@ assert_close(stored[...], mlp_ntk(x[:12]))
 y = examples(14, 2, seed=1)
 streamed = nb.batch(kernel_fn, 3, mesh=mesh, strategy="jit-before-batch", store_on_device=False)
 assert_close(streamed.matvec(x, None, y, "ntk"), mlp_ntk(x) @ y)
+assert_close(streamed.eigh(x, 2, "ntk")[0], np.linalg.eigvalsh(mlp_ntk(x))[:-3:-1])
 options = dict(diag_reg=1, diag_reg_absolute_scale=True, solver="cg", tolerance=1e-5)
 for where in ({"out": folder + "/resumed.zarr"}, {"mesh": mesh, "memory_limit": limit}):
     posterior = nb.predict.fit(kernel_fn, x, y, **options, **where)
