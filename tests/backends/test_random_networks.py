@@ -22,7 +22,10 @@ def after(spatial, shape, strides, padding):
 
 @st.composite
 def networks(draw):
-    """A network and the shape of one example. Hypothesis draws the structure, NumPy the values."""
+    """A network, the shape of one example, and whether it is masked.
+
+    Hypothesis draws the structure, and NumPy the values.
+    """
     random = np.random.default_rng(draw(st.integers(0, 2**16)))
     example = draw(st.sampled_from([(), (7,), (4, 6), (5, 3), (6, 5)]))
     parameterization = draw(st.sampled_from(["standard", "ntk"]))
@@ -42,7 +45,17 @@ def networks(draw):
         shape = tuple(draw(st.integers(1, min(n, 4))) for n in spatial)
         return shape, tuple(draw(st.integers(1, most_stride)) for _ in spatial), padding
 
-    def activation():
+    regularized = draw(st.booleans())
+
+    def activation(spatial):
+        """Perhaps with a LayerNorm before it, or a Dropout after it."""
+        axis = draw(st.sampled_from([-1, tuple(range(1, len(spatial) + 2))]))
+        norm = stax.LayerNorm(axis, draw(st.sampled_from([1e-12, 0.1, 0.0])))
+        layers = [norm, function(), stax.Dropout(random.choice([0.6, 0.999, 1.0]))]
+        first, end = (draw(st.integers(0, 1)) if regularized else 0 for _ in range(2))
+        return stax.serial(*layers[1 - first : 2 + end])
+
+    def function():
         a, b, c = random.uniform(0.2, 1.3, 3)
         rectifiers = [stax.Relu(), stax.ABRelu(-a, b), stax.LeakyRelu(a / 2)]
         return draw(
@@ -63,11 +76,11 @@ def networks(draw):
         kind = draw(st.sampled_from(["plain", "plain", "residual", "pool"]))
         if kind == "pool" and spatial:
             pool = stax.AvgPool(*window(spatial, st.just("SAME"), 1), draw(st.booleans()))
-            return stax.serial(pool, activation(), keeping(spatial))
+            return stax.serial(pool, activation(spatial), keeping(spatial))
         if kind == "residual" and not nested:
-            branch = stax.serial(block(spatial, True), activation(), keeping(spatial))
+            branch = stax.serial(block(spatial, True), activation(spatial), keeping(spatial))
             return residual(branch, stax.Identity())
-        return stax.serial(activation(), keeping(spatial))
+        return stax.serial(activation(spatial), keeping(spatial))
 
     first, spatial = affine(example)
     layers = [first]
@@ -81,32 +94,40 @@ def networks(draw):
         if kind == "p":
             layers.append(stax.AvgPool(*chosen, normalize_edges=draw(st.booleans())))
         else:
-            branch = stax.serial(activation(), stax.Conv(3, *chosen, **scales()))
+            branch = stax.serial(activation(spatial), stax.Conv(3, *chosen, **scales()))
             shortcut = stax.Conv(3, *chosen, **scales())
             layers.append(branch if kind == "c" else residual(branch, shortcut))
         spatial = after(spatial, *chosen)
-    layers.append(activation())
+    layers.append(activation(spatial))
     if example:
         layers.append(draw(st.sampled_from([stax.Flatten, stax.GlobalAvgPool]))())
     layers.append(stax.Dense(3, **scales()))
     if draw(st.booleans()):
-        layers += [activation(), stax.Dense(1, **scales())]
-    return stax.serial(*layers), (*example, draw(st.sampled_from([2, 1, 3, 6])))
+        layers += [activation(()), stax.Dense(1, **scales())]
+    channels = draw(st.sampled_from([2, 1, 3, 6]))
+    return stax.serial(*layers), (*example, channels), draw(st.booleans())
 
 
 def residual(*branches):
     return stax.serial(stax.FanOut(2), stax.parallel(*branches), stax.FanInSum())
 
 
-def degenerate(example, seed):
-    """Ordinary, blank and partly blank examples, and a duplicate, an opposite and a multiple."""
+def degenerate(example, seed, masked):
+    """Ordinary, blank and partly blank examples, and a duplicate, an opposite and a multiple.
+
+    If `masked`, NaN hides the zeros of two of them, and the first channel of another.
+    """
     random = np.random.default_rng(seed)
     x, other, sparse = random.normal(size=(3, *example)).astype("float32")
     sparse *= random.random((*example[:-1], 1) if example[1:] else example) < 0.3
     corner = other.copy()
     corner[1:] = 0
     x = np.round(256 * x) / 256  # So that its multiple is exact.
-    return random.permutation([x, other, 0 * x, 0 * x, sparse, corner, x, -x, 1.5 * x])
+    blank = 0 * x
+    if masked:
+        blank, sparse = (np.where(a == 0, np.nan, a) for a in (blank, sparse))
+        other[..., 0] = np.nan
+    return random.permutation([x, other, 0 * x, blank, sparse, corner, x, -x, 1.5 * x])
 
 
 CASES = given(
@@ -116,23 +137,30 @@ CASES = given(
 
 @emulator.a_gpu()
 def check(drawn, dtype, symmetric, seed, compiling):
-    network, example = drawn
-    x = degenerate(example, seed)
-    get = ("nngp", "ntk")
-    with compat.enable_x64(True), unoptimized():
-        whole = jax.tree.map(np.asarray, network.kernel_fn(x, None, get, backend="reference"))
-
+    network, example, masked = drawn
+    x = degenerate(example, seed, masked)
+    options = {"get": ("nngp", "ntk"), "mask_constant": np.nan if masked else None}
     rows, columns = np.s_[:, :] if symmetric else np.s_[:7, 2:]
     x1, x2 = x[rows], None if symmetric else x[columns]
+
+    # Under Dropout the kernel of two sets has no diagonal, so a copy of x2 joins the one set.
+    everything = x if symmetric else np.concatenate([x, x2])
+    columns = columns if symmetric else np.s_[len(x) :]
+    with compat.enable_x64(True), unoptimized():
+        whole = network.kernel_fn(everything, backend="reference", **options)
+        whole = jax.tree.map(np.asarray, whole)
+
     cpu = jax.devices("cpu")[0]
     with jax.default_device(cpu):
-        on_cpu = serving(network.kernel_fn, x1, x2, get)
-    devices = dict.fromkeys(on_cpu, cpu) | dict.fromkeys(serving(network.kernel_fn, x1, x2, get))
+        on_cpu = serving(network.kernel_fn, x1, x2, **options)
+    devices = dict.fromkeys(on_cpu, cpu) | dict.fromkeys(
+        serving(network.kernel_fn, x1, x2, **options)
+    )
     del devices["reference"]
     assert "xla" in devices
     for backend, device in devices.items():
         with compat.enable_x64(dtype == "float64"), jax.default_device(device), compiling():
-            kernels = network.kernel_fn(x1, x2, get, backend=backend)
+            kernels = network.kernel_fn(x1, x2, backend=backend, **options)
         for actual, exact in zip(kernels, whole, strict=True):
             assert actual.dtype == dtype
             lengths = np.sqrt(exact.diagonal())

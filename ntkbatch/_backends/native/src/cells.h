@@ -213,6 +213,7 @@ struct NearMultiple {
   NTKBATCH_INLINE explicit NearMultiple(const Table& table) {
     Pack<T> peak = table.load2(kPeakPlace);
     ratio = peak / table.load1(kPeakPlace), slack = min(T(1), abs(ratio - T(1))) * peak * T(0.02);
+    slack = if_less(ratio, infinity<T>(), slack, T(0));  // Nothing is a multiple of a blank.
   }
   // Negative if these two values allow it.
   NTKBATCH_INLINE Pack<T> excess(const Pack<T>& first, const Pack<T>& second) const {
