@@ -117,12 +117,12 @@ class LayerNorm(Axial):
                 mean = mean if mask is None else jnp.where(mask, 0, mean)
             return mean
 
+        def kernel_of(first: Array, second: Array) -> KernelState:
+            x1, x2 = (input_state.channels_last(x, k) for x in (first, second))
+            return input_state.from_arrays(k, x1, x2, ntk=False)
+
         means = tuple(shifted(*each) for each in k.each_set())
-        before, after = (
-            input_state.from_arrays(k, *(input_state.channels_last(m, k) for m in each), ntk=False)
-            for each in (k.means, means)
-        )
-        changes = {}
+        before, after, changes = kernel_of(*k.means), kernel_of(*means), {}
         for name in ("nngp", "cov1", "cov2")[: 2 if k.cov2 is None else 3]:
             total, known, changes[name] = (getattr(state, name) for state in (k, before, after))
             if not k.is_fixed:

@@ -166,7 +166,7 @@ def _fused(
     cov1, cov2 = jax.tree.map(within, (x1, x2))
     same = sameness.same_examples(x1, x2)
     if structure.drops(program):
-        same &= jnp.eye(*same.shape, dtype=bool) & equal
+        same &= jnp.eye(same.shape[0], same.shape[1], dtype=bool) & equal
     return k.replace(cov1=cov1, cov2=cov2, same=same)
 
 

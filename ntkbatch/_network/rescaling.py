@@ -54,12 +54,13 @@ def reach(data: object, axis: int | None, mask_constant: object) -> float | None
         # The squares of narrower types are well within the range of float32.
         if x.dtype.itemsize < (4 if x.dtype.kind == "f" else 8) or not x.size:
             continue
-        shown: np.ndarray | bool = True
         if mask_constant is not None:
-            low, high = np.sort(mask_constant * np.array([1 - 1e-6, 1 + 1e-6]))
-            shown = (x == x) if math.isnan(mask_constant) else (x < low) | (x > high)
+            low, high = np.sort(mask_constant * np.array([1 - 1e-6, 1 + 1e-6])).tolist()
+            with np.errstate(over="ignore"):  # The bounds are compared in the type of x.
+                hidden = np.isnan(x) if math.isnan(mask_constant) else (x >= low) & (x <= high)
+            x = np.where(hidden, 0, x)
         others = tuple(other for other in range(x.ndim) if other != (axis or 0) % x.ndim)
-        peaks = np.maximum(*(abs(f(others, initial=0, where=shown)) for f in (x.max, x.min)))
+        peaks = np.maximum(*(abs(f(others, initial=0)) for f in (x.max, x.min)))
         peaks = peaks[(peaks > 0) & (peaks < np.inf)]
         largest = max(largest, 2 * float(np.abs(np.log2(peaks)).max(initial=0)))
     return largest

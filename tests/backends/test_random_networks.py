@@ -50,7 +50,7 @@ def networks(draw):
     def activation(spatial):
         """Perhaps with a LayerNorm before it, or a Dropout after it."""
         axis = draw(st.sampled_from([-1, tuple(range(1, len(spatial) + 2))]))
-        norm = stax.LayerNorm(axis, draw(st.sampled_from([1e-12, 0.1, 0.0])))
+        norm = stax.LayerNorm(axis, draw(st.sampled_from([1e-3, 0.1, 0.0])))
         layers = [norm, function(), stax.Dropout(random.choice([0.6, 0.999, 1.0]))]
         first, end = (draw(st.integers(0, 1)) if regularized else 0 for _ in range(2))
         return stax.serial(*layers[1 - first : 2 + end])

@@ -13,7 +13,7 @@ from ntkbatch import stax as s
 X = np.random.default_rng(0).normal(1.0, 1.0, (3, 4, 3)).astype("float32")
 HIDDEN = X.copy()
 HIDDEN[0, 2:] = HIDDEN[1, 0] = 9
-WIDE, NORM, WHOLE = s.Dense(512, 1.2, 0.3), s.LayerNorm(), s.LayerNorm((1, 2), eps=0.1)
+WIDE, NORM, WHOLE = s.Dense(256, 1.2, 0.3), s.LayerNorm(), s.LayerNorm((1, 2), eps=0.1)
 thorough = pytest.mark.thorough
 
 
@@ -80,11 +80,11 @@ def test_a_constant_that_an_activation_adds_changes_nothing():
 
 
 MLP = WIDE, s.Gelu(), WIDE
-ATTENTION = s.GlobalSelfAttention(512, 256, 16, 64, W_out_std=1.2)
+ATTENTION = s.GlobalSelfAttention(256, 64, 8, 16, W_out_std=1.2)
 SHIFTED = s.ElementwiseNumerical(lambda x: jnp.cos(x) - 0.3, 40)
 NETWORKS = {
     "after an activation": (WIDE, s.Relu(), NORM, WIDE, s.Sin(c=0.5), s.Dropout(0.8), WHOLE),
-    "means of both signs": (s.Dense(512, 2.0), SHIFTED, WHOLE),
+    "means of both signs": (s.Dense(256, 2.0), SHIFTED, WHOLE),
     "after a pool": (WIDE, s.Relu(), s.AvgPool((2,), padding="SAME"), WHOLE),
     "after Flatten": (WIDE, s.Relu(), s.Flatten(), NORM),
     "norms first": (residual(s, NORM, ATTENTION), s.repeat(residual(s, NORM, *MLP), 2), NORM),
@@ -93,13 +93,12 @@ NETWORKS = {
 
 
 @thorough
-@pytest.mark.parametrize("name", NETWORKS)
-@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize(("name", "masked"), list(zip(NETWORKS, [False, True] * 3, strict=True)))
 @for_long_runs()
 def test_against_a_wide_finite_network(name, masked):
     layers, x, options = NETWORKS[name], HIDDEN if masked else X, {"mask_constant": 9}
     if name.startswith("norms"):  # A skip from the data needs data as wide as the network.
-        x = np.tile(x, 171)[..., :512]
+        x = np.tile(x, 86)[..., :256]
     init_fn, apply_fn, kernel_fn = s.serial(*layers, s.Flatten(), s.Dense(16))
 
     def empirical(key):

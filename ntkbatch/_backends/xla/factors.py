@@ -37,7 +37,7 @@ def dropout(op: ops.Dropout, state: BlockState) -> BlockState:
     if state.diagonal is None:
         itself = jnp.ones(shape[:2], bool)
     else:
-        itself = state.diagonal & (op.one_set > 0)
+        itself = state.diagonal & (jnp.asarray(op.one_set) > 0)
     own = lax.broadcast_in_dim(itself, shape, (0, 1))
     if state.axes == 2:
         own &= lax.eq(*(lax.broadcasted_iota(np.int32, shape, axis) for axis in (2, 3)))
