@@ -134,10 +134,12 @@ NTKBATCH_SHARED void prepare_step(const Header* header, const Step& step, const 
   bool vanishes =
       b_var > 0 || (ntk_bias == 0 && (w_var > 0 ? vanishing.of_inputs(step) : ntk_gain == 0));
   f.rule = kLinearRule;
-  if (const double first = parameters[0], second = parameters[1]; step.scaling == kDropout) {
-    f.scaling = {T(1 / first), 0, T((1 - first) / first), T(second)};
+  if (step.scaling == kDropout) {
+    const double rate = parameters[0], one_set = parameters[1];
+    f.scaling = {T(1 / rate), 0, T((1 - rate) / rate), T(one_set)};
   } else {
-    f.scaling = {T(second), T(first * first), 0, 0};
+    const double floor = parameters[0];
+    f.scaling = {T(parameters[1]), T(floor * floor), 0, 0};
   }
   if (step.activation == kRelu) {
     constexpr Series<T> series{};
