@@ -12,6 +12,7 @@
 namespace ntkbatch {
 namespace {
 
+// `kErfRule` is the first.
 using Activations =
     List<Erf, Gelu, Wave, Rbf, Exp, Gaussian, Gabor, Sign, Heaviside, Monomial, RectifiedMonomial,
          Hermite, Polynomial, ExpNormalized, Tanh, Softplus, Silu, Elu, Tabulated>;

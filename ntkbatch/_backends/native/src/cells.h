@@ -86,6 +86,12 @@ NTKBATCH_INLINE Midway<T, N> begin(const Factors<T>& f, const Cell<T, Ntk, N>& c
     t = fma(cell.part[One::kT], f.w_var, own);
   }
   if (R == kLinearRule) return {k, g, t, T(0), T(0)};
+  if constexpr (R == kPlainErfRule) {  // This reads one column of the two.
+    const P apart = Ntk ? cell.part[One::kG] : P(T(1));
+    auto d = Damped<P>::without_gap(k, apart, first(kOwnColumns), second(kOwnColumns),
+                                    shortened<T>(1, 16));
+    return {d.z, if_less(apart, Number<T>::kTiny, T(0), infinity<T>()), t, d.cosine, d.r};
+  }
 
   P root1 = first(kRoot), root2 = second(kRoot), mismatch = (root1 - root2) * (root1 - root2);
   P half_p = root1 * root2;
@@ -131,6 +137,11 @@ NTKBATCH_INLINE Cell<T, Ntk, N> finish(const Factors<T>& f, const Midway<T, N>& 
       k = k - reflected, g = g + reflected;
     }
     k = k + rise, g = g - rise, t = t * slope;
+  } else if constexpr (R == kPlainErfRule) {
+    Damped<P> d;
+    d.z = k, d.cosine = midway.gap, d.r = midway.x;
+    const Moments<P> moments = Erf::moments(f.constants, d);
+    k = moments.value, t = t * moments.slope;
   }
   Cell<T, Ntk, N> cell;
   if (Ntk) cell.part[One::kG] = g, cell.part[One::kT] = t;

@@ -146,7 +146,7 @@ struct ImageSteps {
            extent.count == 1;
   }
 
-  // The code for one rule. A shared one has no `same3x3`.
+  // The code for one rule. Without `same3x3`, the window's sums are a pass of their own.
   struct Code {
     decltype(&ntkbatch::pointwise<kLinearRule, T, Ntk, Table>) pointwise;
     decltype(&ImageSteps::same3x3<kLinearRule>) same3x3;
@@ -157,7 +157,9 @@ struct ImageSteps {
     with_rule(chosen, [&](auto rule) NTKBATCH_ALWAYS {
       constexpr Rule kRule = looped<decltype(rule)::kRule>(Ntk);
       code.pointwise = pointwise<kRule, T, Ntk, Table>;
-      if constexpr (kRule < kSharedRule) {
+      if constexpr (kRule == kErfRule) {
+        if (!Ntk || f.follows_listed) code.same3x3 = same3x3<kPlainErfRule>;
+      } else if constexpr (kRule < kSharedRule) {
         constexpr Rule kIfTied = Ntk && kRule == kAcuteRule ? kTiedRule : kRule;
         bool tied = f.ntk_gain == f.w_var && f.ntk_bias == f.b_var;
         code.same3x3 = tied ? same3x3<kIfTied> : same3x3<kRule>;

@@ -17,9 +17,13 @@ enum Rule : int {
   // These stand for any of those that are called, and not inlined. See `shared_rules.h`.
   kSharedRule = kListedRule + Activations::kSize,
   kSharedAngleRule,
+  // Erf where G says only whether patches are identical. Only the 3x3 step has code for it.
+  kPlainErfRule = -1,
 };
 
-constexpr bool is_rectifier(Rule rule) { return rule != kLinearRule && rule < kListedRule; }
+constexpr Rule kErfRule = kListedRule;
+
+constexpr bool is_rectifier(Rule rule) { return rule > kLinearRule && rule < kListedRule; }
 constexpr bool is_acute(Rule rule) { return rule == kAcuteRule || rule == kTiedRule; }
 
 // A rule with the same values. Only the 3x3 step has code for a tied one, and only T needs a guard.
@@ -96,6 +100,7 @@ struct alignas(16) Factors {
     T excess, one_set;  // of Dropout: 1 / rate - 1, and 1 if the pairs (i, i) are one example
   } scaling;
   Rule rule;
+  bool follows_listed;  // so that the input's G is 0 or unknown
 };
 
 // Whether something holds of the values in each buffer.
@@ -116,13 +121,14 @@ template <class T>
 struct Known {
   BufferFlags acute{0};      // no covariance is negative
   BufferFlags vanishing{1};  // T is 0 wherever a variance is
+  BufferFlags listed{0};     // a listed activation gave them, but for affine steps
   T fault = 0;               // NaN if a coefficient is not finite
 };
 
 template <class T, class Stored>
 NTKBATCH_SHARED void prepare_step(const Header* header, const Step& step, const Stored* set,
                                   Known<T>& known, Factors<T>& f) {
-  auto& [acute, vanishing, fault] = known;
+  auto& [acute, vanishing, listed, fault] = known;
   double w_var = set[step.w_var], b_var = set[step.b_var], ntk_gain = set[step.ntk_gain];
   double ntk_bias = set[step.ntk_bias], gain = set[step.gain], parameters[kMostParameters];
   double sum = w_var + b_var + ntk_gain + ntk_bias + gain;
@@ -166,6 +172,8 @@ NTKBATCH_SHARED void prepare_step(const Header* header, const Step& step, const 
       stays_acute &= Activation::kKeepsPositive;
     });
   }
+  f.follows_listed = listed.of_inputs(step);
+  listed.set(step.target, f.rule == kLinearRule ? f.follows_listed : f.rule >= kListedRule);
   acute.set(step.target, stays_acute), vanishing.set(step.target, vanishes);
 
   double per_tap = gain / (double(step.slide[0].size) * step.slide[1].size);
@@ -193,6 +201,7 @@ NTKBATCH_SHARED void prepare(const Header* header, const Stored* set, Factors<T>
     take(stage.tail_step, stage.end_step);
     known.acute = {known.acute.of(stage.result)};
     known.vanishing = {known.vanishing.of(stage.result)};
+    known.listed = {0};
     faults[stage.output] = known.fault;
   }
 }

@@ -79,6 +79,16 @@ struct Damped {
     P apart = gap * r;
     cosine = quick_sqrt(fma(apart, fma(abs(z), T(2), apart), fma(-r, r, u)));
   }
+  // The same from K alone. Where `apart` is 0 the two variables are one.
+  static NTKBATCH_INLINE Damped without_gap(const P& cov, const P& apart, const P& r1, const P& r2,
+                                            T one) {
+    Damped d;
+    d.r = r1 * r2, d.z = cov * d.r, d.u = fma(r1, r1, r2 * r2);
+    const P least = fma(-d.r, d.r, d.u);
+    d.cosine = quick_sqrt(if_less(apart, Number<T>::kTiny, least, max(least, fma(-d.z, d.z, one))));
+    return d;
+  }
+  Damped() = default;
   // For gains of 1, and r_i in the first column.
   template <class... Sides>
   NTKBATCH_INLINE explicit Damped(const Pair<P, Sides...>& pair)

@@ -29,8 +29,11 @@ struct Erf : DampedFormula {
   }
   template <class C, class P, class... Sides>
   static NTKBATCH_INLINE Moments<P> moments(const C* constants, const Pair<P, Sides...>& pair) {
+    return moments(constants, Damped<P>(pair));
+  }
+  template <class C, class P>
+  static NTKBATCH_INLINE Moments<P> moments(const C* constants, const Damped<P>& d) {
     P scale = constants[0], shift = constants[1];
-    Damped<P> d(pair);
     return {fma(d.angle(), scale, shift), quick_ratio(d.r * scale, d.cosine)};
   }
 };
