@@ -77,7 +77,7 @@ def test_the_work_is_that_of_the_deepest():
 @pytest.mark.parametrize(
     ("block", "keywords", "backend"),
     [
-        ([DENSE, stax.Sin()], {}, "xla"),
+        ([DENSE, stax.Sin()], {"backend": "xla"}, "xla"),
         ([DENSE, stax.LayerNorm(), RELU], {"backend": "reference"}, "reference"),
         ([DENSE, RELU, stax.Index(stax.Slice[:])], {}, "+reference"),
         ([DENSE, RELU, stax.Dropout(0.8)], {"backend": "xla"}, "xla"),

@@ -55,6 +55,10 @@ ACTIVATIONS = SHARED | {
     "ABRelu": lambda s: s.ABRelu(-0.3, 1.2),
     "Erf": lambda s: s.Erf(1.1, 0.7, 0.3),
 }
+# At least one for each formula of the compiled kernels.
+_NOT_LISTED = "Elementwise", "Relu", "ABRelu", "RectifiedMonomial_1", "Sigmoid_like", "Gelu_"
+LISTED = {name: make for name, make in ACTIVATIONS.items() if not name.startswith(_NOT_LISTED)}
+LISTED["ElementwiseNumerical"] = lambda s: s.ElementwiseNumerical(jax.nn.sigmoid, 10)
 
 
 def side_by_side(s, first, layers):

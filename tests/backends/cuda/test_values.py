@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 from support import native, programs, readouts
+from support.activations import LISTED
 from support.agreement import TOLERANCE, assert_close
 from support.compiling import unoptimized
 from support.programs import (
@@ -20,8 +21,11 @@ from support.programs import (
     strokes,
 )
 
+from ntkbatch import stax
 from ntkbatch._backends.cuda.backend import CudaBackend
 from ntkbatch._backends.native import schedule
+from ntkbatch._core import compat
+from ntkbatch._program import ops
 
 CUDA = CudaBackend()
 CONVOLUTIONAL = [name for name, case in PROGRAMS.items() if not schedule.find(*case).dense]
@@ -54,6 +58,17 @@ def test_every_job_matches_the_definition(name, dtype):
     nngp = programs.kernels(program, x)[0]
     assert_close(CUDA.kernels(program, x, x[:2], ntk=False)[0], nngp[:, :2], TOLERANCE[dtype])
     assert_close(CUDA.variances(program, x), np.diag(nngp), TOLERANCE[dtype])
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", LISTED)
+def test_every_listed_activation(name, dtype):
+    activation = ops.Pointwise(LISTED[name](stax))
+    program = (conv(), activation, pool(), conv(), RELU, FLATTEN)
+    x = (0.7 * examples(3, (4, 4, 2))).astype(dtype)
+    with compat.enable_x64(True):
+        right = on_cpu(program, x)
+    check(program, x, right=lambda *_: right)
 
 
 LARGE = {

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 from support import native, programs
-from support.activations import ACTIVATIONS
+from support.activations import LISTED
 from support.agreement import TOLERANCE, assert_close
 from support.compiling import unoptimized
 from support.kernels import examples
@@ -15,31 +15,65 @@ from ntkbatch._backends.native import library
 from ntkbatch._core import compat
 from ntkbatch._program import ops
 
-NAMES = ["Erf", "Gelu", "Sin", "Cos", "Rbf", "Exp", "Gaussian", "Gaussian_growing", "Gabor", "Sign"]
-NAMES += ["RectifiedMonomial_0", "RectifiedMonomial_3", "Monomial", "Hermite", "Polynomial"]
-NAMES += ["ExpNormalized", "Tanh", "Softplus", "Silu", "Elu"]
-LISTED = {name: ACTIVATIONS[name](stax) for name in NAMES}
-LISTED["ElementwiseNumerical"] = stax.ElementwiseNumerical(jax.nn.sigmoid, 10)
 GET = ("nngp", "ntk")
+thorough = pytest.mark.thorough
 
 
 def test_every_listed_activation_is_tested():
-    assert set(library.require().activations) == {a._compiled.name for a in LISTED.values()}
+    assert set(library.require().activations) == {
+        make(stax)._compiled.name for make in LISTED.values()
+    }
 
 
-@pytest.mark.parametrize("activation", LISTED.values(), ids=LISTED)
-@pytest.mark.parametrize("example", [(5,), (4, 2)])
-def test_it_matches_the_reference_rules(activation, example):
-    first = stax.Conv(1, (2,), W_std=1.2) if example[1:] else stax.Dense(1, 1.2)
-    readout = [stax.GlobalAvgPool()] if example[1:] else []
-    network = stax.serial(first, activation, stax.Dense(1), stax.Erf(), *readout, stax.Dense(1))
-    x = examples(3, *example)
-    x = np.concatenate([x, x[:1], 0 * x[:1], x[1:2] / 2**10, 4 * x[2:]]).astype("float32")
+def check(network, x, get=GET):
+    x = x.astype("float32")
     with compat.enable_x64(True), unoptimized():
-        expected = jax.tree.map(np.asarray, network.kernel_fn(x, None, GET, backend="reference"))
+        expected = jax.tree.map(np.asarray, network.kernel_fn(x, None, get, backend="reference"))
     for dtype, tolerance in TOLERANCE.items():
         with compat.enable_x64(dtype == "float64"), unoptimized():
-            assert_close(network.kernel_fn(x, x, GET, backend="native"), expected, tolerance)
+            assert_close(network.kernel_fn(x, x, get, backend="native"), expected, tolerance)
+
+
+def with_special_cases(x):
+    return np.concatenate([x, x[:1], -x[:1], 0 * x[:1], x[1:2] / 2**10, 4 * x[2:]])
+
+
+@pytest.mark.parametrize("name", LISTED)
+def test_it_matches_the_reference_rules(name):
+    network = stax.serial(stax.Dense(1, 1.2), LISTED[name](stax))
+    check(network, with_special_cases(examples(3, 5)))
+
+
+@pytest.mark.parametrize(
+    "name", [n if n in ("Sin", "Sign") else pytest.param(n, marks=thorough) for n in LISTED]
+)
+def test_it_matches_them_on_images(name):
+    convolution, activation = stax.Conv(1, (3, 3), padding="SAME", W_std=0.6), LISTED[name](stax)
+    layers = convolution, activation, convolution, stax.Erf(), stax.GlobalAvgPool(), stax.Dense(1)
+    check(stax.serial(*layers), with_special_cases(examples(3, 3, 4, 2)))
+
+
+@pytest.mark.parametrize(
+    ("activation", "scale"), [(stax.Sign(), 1), (stax.Rbf(), 1e3), (stax.Tanh(), 1e3)], ids=str
+)
+def test_the_nngp_alone_keeps_the_distance_of_near_copies(activation, scale):
+    x = examples(2, 3, 4)
+    x = scale * np.concatenate([x, x + 1e-3 * examples(4, 3, 4)[2:]])
+    check(stax.serial(stax.Dense(1), activation, stax.Flatten()), x, "nngp")
+
+
+def test_exponentials_to_the_ends_of_their_range(dtype):
+    largest = np.log(np.finfo(dtype).max)
+    x = np.sqrt(np.linspace(0, 0.49 * largest, 40)).astype(dtype)[:, None]
+    x64, exp = x.astype(float), (dense(1, 0), ops.Pointwise(stax.Exp()))
+    for sign in (1, -1):
+        found = native.kernels(exp, x, sign * x, ntk=False)[0]
+        right = np.exp((x64 + sign * x64.T) ** 2 / 2)
+        np.testing.assert_allclose(found, right, 3 * largest * np.finfo(dtype).eps)
+    far = np.array([[0], [1e6], [np.nan]], dtype)
+    assert native.kernels(exp, far, None, ntk=False)[0][1, 1] == np.inf
+    rbf = native.kernels((dense(1, 0), ops.Pointwise(stax.Rbf())), far, None, ntk=False)[0]
+    np.testing.assert_array_equal(rbf[0], [1, 0, np.nan])
 
 
 @pytest.mark.parametrize("tail", [(), (dense(b=0), RELU)], ids=["alone", "before_a_relu"])

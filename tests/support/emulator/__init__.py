@@ -49,7 +49,8 @@ def _read(path):
 
 def _build(variant):
     # One build serves every network. Instrumented, it is slow enough to spare rectifiers the wait.
-    macros = variant._replace(listed=2**32 - 1 if variant.listed or not IS_SANITIZED else 0).macros
+    common = 3 if variant.listed or not IS_SANITIZED else 0  # Erf and Gelu
+    macros = variant._replace(listed=2**32 - 1 if variant.listed > 3 else common).macros
     return bytes(built(*macros, "-include", f"{HERE}/device.h", "-xc++", str(nvrtc.SOURCE)))
 
 

@@ -71,7 +71,15 @@ template <class P>
 NTKBATCH_INLINE P arcsine(const P& sine, const P& cosine) {
   using T = typename P::Scalar;
   constexpr Series<T> kSeries{};
-  return sine * polynomial(kSeries.over_sine, T(1) - cosine);
+  // Even and odd terms apart, which halves the wait for the result.
+  constexpr int kLast = sizeof kSeries.over_sine / sizeof(T) - 1;
+  P x = T(1) - cosine, square = x * x;
+  P even = kSeries.over_sine[kLast], odd = kSeries.over_sine[kLast - 1];
+  NTKBATCH_UNROLL for (int i = kLast - 2; i >= 0; i -= 2) {
+    even = fma(even, square, kSeries.over_sine[i]);
+    if (i) odd = fma(odd, square, kSeries.over_sine[i - 1]);
+  }
+  return sine * fma(odd, x, even);
 }
 
 }  // namespace
