@@ -109,7 +109,7 @@ def _through_ffi(*operands: Array, schedule: Schedule, request: Request) -> list
     wanted = (request.wants_nngp, request.wants_ntk)
     if 0 in shape:
         return [jnp.zeros(shape, dtype)] * sum(wanted)
-    if request.job != VARIANCES and schedule.needs_distances(dtype):
+    if request.job != VARIANCES and schedule.needs_distances:
         request = request._replace(wants_ntk=True)
     results = [Blank(shape if wants else (0,), dtype) for wants in request[2:]]
     *matrices, _ = request.handler(schedule, request[1:], results, coefficients, x1, x2)

@@ -58,10 +58,10 @@ class Schedule:
     def __repr__(self) -> str:
         return f"Schedule({self.cells} cells)"
 
-    def needs_distances(self, dtype: np.dtype) -> bool:
+    @property
+    def needs_distances(self) -> bool:
         """Whether even the NNGP needs the distances, which cells carry only beside the NTK."""
-        least = library.TO_DISTANCE if dtype == np.float32 else library.TO_ANGLE
-        return not self.dense and self.sensitivity >= least
+        return not self.dense and self.sensitivity != library.TO_COVARIANCE
 
     def flattened(self, x: jax.Array) -> jax.Array:
         """(n, features): each example's values, and then its masks, one after another."""

@@ -24,9 +24,9 @@ Function = Callable[..., Array]
 # With fewer nodes the rule's own error shows in the first digits, and programs may rely on those.
 _LEAST_SERIES_DEG = 10
 _TERMS_AT_ONCE = 8
-_tables: weakref.WeakKeyDictionary[Function, dict[int, tuple[object, ops.Compiled | str]]]
+_tables: weakref.WeakKeyDictionary[Function, dict[object, tuple[object, ops.Compiled | str]]]
 _tables = weakref.WeakKeyDictionary()
-"""By function and number of terms: what the functions read, and the table that they then gave."""
+"""By function, `deg` and type: what the functions read, and the table that they then gave."""
 
 
 class UserDefined(Pointwise):
@@ -197,9 +197,15 @@ class ElementwiseNumerical(UserDefined):
     @property
     def _compiled(self) -> ops.Compiled | str:
         known, state = _tables.setdefault(self.fn, {}), constants.snapshot((self.fn, self.df))
-        if self.deg not in known or known[self.deg][0] != state:
-            known[self.deg] = state, self._tabulated()
-        return known[self.deg][1]
+        key = self.deg, jnp.result_type(float)
+        read, before = known.get(key, (None, ""))
+        if read != state:
+            found = self._tabulated()
+            if isinstance(found, str) and not isinstance(before, str):
+                # A plan may count on the table. One of NaNs leaves every entry to XLA.
+                found = before._replace(data=b"\xff" * len(before.data))
+            known[key] = state, found
+        return known[key][1]
 
     def _tabulated(self) -> ops.Compiled | str:
         def both(points: Array) -> Array:

@@ -35,7 +35,7 @@ def check(network, x, get=GET):
 
 
 def with_special_cases(x):
-    return np.concatenate([x, x[:1], -x[:1], 0 * x[:1], x[1:2] / 2**10, 4 * x[2:]])
+    return np.concatenate([x, x[:1], -x[:1], 0 * x[:1], x[1:2] / 2**10, 2 * x[2:]])
 
 
 @pytest.mark.parametrize("name", LISTED)

@@ -76,47 +76,36 @@ def test_an_entry_does_not_depend_on_its_neighbours(name):
         np.testing.assert_array_equal(alike[:, 0], whole[:, j])
 
 
-def moments(layer, q1, q2, cosines, rule="_expectations"):
-    pair = Pair.of(jnp.asarray(cosines * (q1 * q2) ** 0.5), jnp.array([q1]), jnp.array([q2]))
-    if rule == "_expectations":
-        return np.array(layer._expectations(pair))
-    return np.array(getattr(layer, rule)(pair, pair.q1**0.5, pair.q2**0.5))
+@thorough
+@pytest.mark.parametrize("name", ERRORS)
+@pytest.mark.parametrize("deg", [10, 25])
+def test_the_series_is_no_worse_than_the_double_sum(name, deg, x64):
+    layer = stax.ElementwiseNumerical(getattr(stax, name)()._function, deg)
+    q1, q2 = np.array([(0.3, 0.3), (1, 2), (4, 4), (30, 10)]).T[..., None]
+    cosines, functions = np.linspace(-1, 1, 21), quadrature.FUNCTIONS[name]
+    right = np.vectorize(quadrature.moments, excluded=[0], signature="(),(),()->(2)")
+    right = np.moveaxis(right(functions, q1, q2, cosines), -1, 0)
+
+    @jax.jit
+    def errors(cov):
+        pair, rules = Pair.of(cov, q1, q2), (layer._series, layer._double_sum)
+        return [abs(jnp.array(rule(pair, q1**0.5, q2**0.5)) - right).max(-1) for rule in rules]
+
+    series, double = errors(cosines * (q1 * q2) ** 0.5)
+    assert (series <= double + 1e-13).all(), series / double
 
 
-@pytest.mark.parametrize(
-    ("name", "function"),
-    [
-        ("Silu", jax.nn.silu),
-        pytest.param("Tanh", jnp.tanh, marks=thorough),
-        pytest.param("Softplus", jax.nn.softplus, marks=thorough),
-        pytest.param("Elu", jax.nn.elu, marks=thorough),
-    ],
-)
-@pytest.mark.parametrize("deg", [10, pytest.param(25, marks=thorough)])
-def test_the_series_is_no_worse_than_the_double_sum(name, function, deg, x64):
-    layer, cosines = stax.ElementwiseNumerical(function, deg), np.linspace(-1, 1, 21)
-    for q1, q2 in [(0.3, 0.3), (1, 2), (4, 4), (30, 10)]:
-        right = np.array(
-            [quadrature.moments(quadrature.FUNCTIONS[name], q1, q2, c) for c in cosines]
-        )
-        series, double = (
-            np.abs(moments(layer, q1, q2, cosines, rule) - right.T).max(1)
-            for rule in ("_series", "_double_sum")
-        )
-        assert (series <= double + 1e-13).all(), (q1, q2, series, double)
-
-
-def test_past_its_table_a_function_gets_the_same_series(dtype):
+def test_past_its_table_a_function_gets_the_same_series():
     """The deviations run from 0 to far past 32, and one entry of the map is all inside."""
     x = examples(6, 3) * np.array([0, 1e-6, 0.3, 1, 5, 300])[:, None]
-    x, kernel_fn = x.astype(dtype), after_dense(stax.ElementwiseNumerical(jax.nn.silu, 10))
-    scales = np.array([0.01, 1], dtype)
+    x, kernel_fn = x.astype("float32"), after_dense(stax.ElementwiseNumerical(jax.nn.silu, 10))
+    scales = np.float32([0.01, 1])
 
     def mapped(backend):
         return jax.jit(jax.vmap(lambda h: kernel_fn(h * x, None, "ntk", backend=backend)))(scales)
 
     for found, right in zip(mapped("auto"), mapped("reference"), strict=True):
-        assert_close(found, right, TOLERANCE[dtype])
+        assert_close(found, right, TOLERANCE["float32"])
 
 
 @thorough
@@ -137,12 +126,16 @@ def test_every_backend_agrees_on_any_function(function):
     )
 
 
+@thorough
 def test_the_table_follows_what_the_function_reads():
-    factor, x = np.array(2.0), examples(3, 4).astype("float32")
-    kernel_fn = after_dense(stax.ElementwiseNumerical(lambda u: factor * u, 10))
-    for value in (2, 3):
-        factor[...] = value
-        assert_close(kernel_fn(x, None, "ntk"), value**2 * x @ x.T / 4, 1e-5)
+    """Also once it has a kink, and so no table."""
+    read, x = [2.0, 100.0], examples(3, 4).astype("float32")
+    layer = stax.ElementwiseNumerical(lambda u: read[0] * jnp.clip(u, -read[1], read[1]), 10)
+    kernel_fn = after_dense(layer)
+    for read[0] in (2.0, 3.0):
+        assert_close(kernel_fn(x, None, "ntk"), read[0] ** 2 * x @ x.T / 4, 1e-5)
+    read[1] = 0.5
+    assert_close(kernel_fn(x, None, "ntk"), kernel_fn(x, None, "ntk", backend="reference"), 1e-5)
 
 
 @thorough

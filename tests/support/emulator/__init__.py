@@ -29,7 +29,7 @@ _PLAIN = os.environ | {"LD_PRELOAD": ""}  # The compiler itself is far slower un
 @functools.cache
 def built(*arguments):
     """The path of a shared library, which is kept until a source changes."""
-    sources = sorted([*BACKENDS.glob("*/src/*"), *HERE.glob("*.*[hc]")])
+    sources = sorted([*BACKENDS.glob("*/src/**/*"), *HERE.glob("*.*[hc]")])
     options = [word for word in (*FLAGS, *arguments) if "/" not in word]
     digest = hashlib.sha256(b"".join([*map(str.encode, options), *map(_read, sources)]))
     path = HERE.parents[2] / "build" / "emulator" / f"{digest.hexdigest()[:16]}.so"
@@ -48,7 +48,7 @@ def _read(path):
 
 
 def _build(variant):
-    # One build serves every network. Instrumented, it is slow enough to spare rectifiers the wait.
+    # One build serves most networks. Instrumented, it is slow enough to spare rectifiers the wait.
     common = 3 if variant.listed or not IS_SANITIZED else 0  # Erf and Gelu
     macros = variant._replace(listed=2**32 - 1 if variant.listed > 3 else common).macros
     return bytes(built(*macros, "-include", f"{HERE}/device.h", "-xc++", str(nvrtc.SOURCE)))
