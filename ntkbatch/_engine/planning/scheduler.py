@@ -31,6 +31,7 @@ USABLE_SHARE = 0.8
 _WORTHWHILE = 1.2
 # How far an estimate may be too high, once it is corrected by the measurement of another tile.
 _DOUBT = 1.25
+_SAME_SCRATCH = 1.05
 _SMALL_SCRATCH, _AMPLE = 2**25, 32
 _MOST_TILES = 2**31 - 1
 
@@ -177,6 +178,14 @@ def _fit(job: Job, resources: Resources, profiler: Profiler, strategy: str, why:
         tile, measured = _search(tiles, usable, profiler, strategy, times.seconds)
         if measured is None or resident + measured > resources.limit:
             raise refusals.no_tile_fits(job, resources, strategy, tile, resident, measured)
+        if usable < measured and _SAME_SCRATCH * measured <= USABLE_SHARE * room:
+            # Not even the least tile leaves the slack. If its scratch is nearly all fixed, as for
+            # one vector of large images, larger tiles take no more risk.
+            least, second = (profiler.estimate(t).scratch for t in (tiles * 2)[:2])
+            if len(tiles) > 1 and second - least <= (_SAME_SCRATCH - 1) * measured:
+                usable = _SAME_SCRATCH * measured
+                tile, measured = _search(tiles, usable, profiler, strategy, times.seconds)
+        assert measured is not None
         scratch = measured
     count = tiling.tile_count(job, tile, times.shards)
     if job.options.strategy != JIT_OF_BATCH and not times.on_host and count <= resources.devices:

@@ -8,6 +8,7 @@ from support.agreement import TOLERANCE, assert_close
 from support.compiling import unoptimized
 from support.kernels import program_bytes
 
+import ntkbatch as nb
 from ntkbatch import stax
 from ntkbatch._core import compat
 from ntkbatch._program import ops
@@ -90,3 +91,11 @@ def test_scratch_grows_as_the_cube_of_the_side(dtype):
 
     with compat.enable_x64(dtype == "float64"):
         assert needed(224) < min(8 * needed(112), 1.5 * 2**30)
+
+
+@pytest.mark.parametrize("limit", ["1.25GiB", "2GiB"])
+def test_pairs_that_share_their_scratch_share_a_tile(limit):
+    kernel_fn = stax.serial(*NETWORKS["halved"][0]).kernel_fn
+    x = jax.ShapeDtypeStruct((4, 224, 224, 3), np.float32)
+    plan = nb.batch(kernel_fn, memory_limit=limit, device_count=1).plan(x, None, "ntk")
+    assert (plan.backend, plan.tile) == ("native", (4, 4))
