@@ -16,12 +16,14 @@ from ntkbatch._engine.planning.plan import Plan
 from ntkbatch._engine.sweep import sweep
 from ntkbatch._environment import print_environment_info
 from ntkbatch._export.export import export
+from ntkbatch._features.feature_map import FeatureMap, feature_map
 from ntkbatch._runtime.memory import MemoryBudgetError
 
 _pickles.register()
 
 __version__ = _version.VERSION
 __all__ = [
+    "FeatureMap",
     "Kernel",
     "MemoryBudgetError",
     "NtkImplementation",
@@ -32,6 +34,7 @@ __all__ = [
     "empirical_ntk_fn",
     "empirical_ntk_vp_fn",
     "export",
+    "feature_map",
     "linearize",
     "monte_carlo_kernel_fn",
     "predict",

@@ -25,6 +25,7 @@ from ntkbatch._empirical import kernel_fns, methods, mixed, models
 from ntkbatch._engine import options
 from ntkbatch._engine.batch import BatchedKernel, tiler_of
 from ntkbatch._engine.planning import plan
+from ntkbatch._features.feature_map import FeatureMap
 from ntkbatch._layers import custom, linear
 from ntkbatch._network import kernel_fn, static_function
 from ntkbatch._predict import outputs, ridge, training
@@ -93,6 +94,7 @@ _CLASSES: dict[str, type] = {
 }
 # These are made again by a function, whose arguments their `__getstate__` gives.
 _MADE_BY: dict[str, tuple[type, Callable[..., object]]] = {
+    "FeatureMap": (FeatureMap, FeatureMap._from_fields),
     "predict.Posterior": (predict.Posterior, posterior.unpickled),
     "predict.SearchResult": (predict.SearchResult, result.unpickled),
     "predict.gp_inference": (inference.Inference, predict.gp_inference),

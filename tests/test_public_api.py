@@ -37,7 +37,7 @@ def lines():
                 if is_warning or not callable(value)
                 else f"{path}({signatures.describe(value)})"
             )
-            if dataclasses.is_dataclass(value) or value is nb.predict.Posterior:
+            if dataclasses.is_dataclass(value) or value in (nb.predict.Posterior, nb.FeatureMap):
                 yield from members(path, value)
     yield from (f"ntkbatch.typing.{name}" for name in sorted(ntkbatch.typing.__all__))
     layer = nb.stax.Identity()

@@ -12,9 +12,9 @@ from support.agreement import assert_close
 from support.kernels import examples, mlp, mlp_ntk, rbf
 from support.networks import NETWORKS
 
-from ntkbatch import predict, stax
+from ntkbatch import _storage, predict, stax
 from ntkbatch._core import compat
-from ntkbatch._predict.posteriors import archive, encoding
+from ntkbatch._predict.posteriors import archive
 
 X, Y, Z = examples(12, 5), examples(12, 2, seed=1), examples(6, 5, seed=2)
 RIDGE = {"diag_reg": 0.1, "diag_reg_absolute_scale": True, "tolerance": 1e-5}
@@ -64,11 +64,11 @@ def test_every_layer_is_rebuilt_or_known_to_hold_code():
     for name, network in networks.items():
         members = []
         try:
-            text = json.dumps(encoding.encode(network, members))
-        except encoding.NotData:
+            text = json.dumps(_storage.encode(network, members))
+        except _storage.NotData:
             assert network._requirements().opaque or network._requirements().foreign, name
             continue
-        twin = encoding.decode(json.loads(text), members)
+        twin = _storage.decode(json.loads(text), members)
         assert jax.tree.structure(twin) == jax.tree.structure(network), name
         assert jax.tree.all(jax.tree.map(np.array_equal, twin, network)), name
         rebuilt.add(name)

@@ -34,6 +34,9 @@ class Double(Node):
     def shape(self) -> Shape:
         return self.high.shape
 
+    def _stored(self) -> AnyArray:
+        return joined(self)
+
 
 Precise: TypeAlias = Array | Double
 """Floats with all the digits that they came with. Inside `call` each is a plain array."""

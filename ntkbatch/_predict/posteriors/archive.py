@@ -1,22 +1,20 @@
 """A posterior as one file: a NumPy archive of arrays, one of which is a JSON record of the rest."""
 
-import json
 import os
 import pathlib
-import zipfile
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from ntkbatch import _storage
 from ntkbatch._engine.batch import tiler_of
 from ntkbatch._engine.tiler import Tiler
 from ntkbatch._predict.kernels.source import Source
 from ntkbatch._predict.linalg.iteration import Stop
 from ntkbatch._predict.numerics import precision
 from ntkbatch._predict.numerics.precision import Double
-from ntkbatch._predict.posteriors import encoding
 from ntkbatch._predict.regression import KERNEL_OF, Regression
 from ntkbatch._predict.ridge import Ridge
 from ntkbatch._predict.solvers.protocol import Solver
@@ -79,8 +77,8 @@ def write(
         for name, value in values.items():
             count = len(members)
             try:
-                entries[name] = encoding.encode(value, members)
-            except encoding.NotData:
+                entries[name] = _storage.encode(value, members)
+            except _storage.NotData:
                 del members[count:]
         return entries
 
@@ -96,10 +94,7 @@ def write(
         record |= encoded({"samples": _samples(source, regression.get)})
     record = dict.fromkeys(("network", "samples", *_ALWAYS_THERE)) | record
     record |= {"format": FORMAT, "keywords": stored, "omitted": omitted}
-    arrays: dict[str, Any] = {str(index): array for index, array in enumerate(members)}
-    arrays[_RECORD] = np.frombuffer(json.dumps(record).encode(), np.uint8)
-    with files.replacing(target) as draft, draft.open("wb") as file:
-        np.savez(file, **arrays)
+    _storage.write(target, _RECORD, record, members)
 
 
 def read(
@@ -148,33 +143,8 @@ def _samples(source: Source, get: str | None) -> np.ndarray:
 
 def _record(path: pathlib.Path) -> dict[str, Any]:
     """The record with its values decoded."""
-    with path.open("rb") as file:
-        try:
-            with zipfile.ZipFile(file) as archive:
-                # Before NumPy believes a header, and allocates what that says.
-                if damaged := archive.testzip():
-                    raise zipfile.BadZipFile(f"{damaged} fails its checksum")
-                members = {
-                    name.removesuffix(".npy"): _member(archive, name) for name in archive.namelist()
-                }
-            record = json.loads(members.pop(_RECORD).tobytes())
-            if (version := record["format"]) in range(1, FORMAT + 1):
-                arrays = {int(name): array for name, array in members.items()}
-                record["keywords"] = {"dict": [list(item) for item in record["keywords"].items()]}
-                return {name: encoding.decode(entry, arrays) for name, entry in record.items()}
-        except MemoryError:  # The checksums held, so the arrays truly are that large.
-            raise
-        except Exception as error:  # Each decompressor and parser has its own.
-            raise ValueError(
-                f"{path} is damaged, or is not a saved posterior ({type(error).__name__}: "
-                f"{error}). Restore it from a copy, or fit again."
-            ) from error
-    raise ValueError(
-        f"{path} has format {version}, and this version of ntkbatch reads up to {FORMAT}. "
-        "Upgrade ntkbatch."
-    )
 
+    def prepared(record: dict[str, Any]) -> dict[str, Any]:
+        return record | {"keywords": {"dict": [list(item) for item in record["keywords"].items()]}}
 
-def _member(archive: zipfile.ZipFile, name: str) -> np.ndarray:
-    with archive.open(name) as member:
-        return np.lib.format.read_array(member, allow_pickle=False)
+    return _storage.read(path, _RECORD, FORMAT, "posterior", "fit again", prepared)

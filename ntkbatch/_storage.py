@@ -1,12 +1,15 @@
-"""Networks and trees of arrays as JSON, with the arrays set aside.
+"""Networks and trees of arrays in one file: a NumPy archive, with a JSON record of all but arrays.
 
 A layer is written as its public name and its constructor's arguments, so a file does not depend on
 how a release stores them.
 """
 
 import inspect
+import json
+import pathlib
 import warnings
-from collections.abc import Iterable, Mapping
+import zipfile
+from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
 from typing import Any
 
@@ -16,8 +19,9 @@ import numpy as np
 from ntkbatch import stax
 from ntkbatch._core import arrays
 from ntkbatch._core.arguments import Constant
+from ntkbatch._core.node import Node
 from ntkbatch._network.layer import Layer
-from ntkbatch._predict.numerics import precision
+from ntkbatch._runtime import files
 
 _ENUMS: dict[str, type[Enum]] = {"precision": jax.lax.Precision, "resize": jax.image.ResizeMethod}
 
@@ -38,8 +42,8 @@ def encode(value: object, members: list[np.ndarray]) -> object:
         return value if np.isfinite(value) else {"float": repr(value)}
     if isinstance(value, Layer):
         return {"layer": _encode_layer(value, members)}
-    if isinstance(value, precision.Double):
-        return encode(precision.joined(value), members)
+    if isinstance(value, Node) and hasattr(value, "_stored"):  # It stands for an array.
+        return encode(value._stored(), members)
     if isinstance(value, Constant):
         return encode(value.value, members)
     if arrays.is_array(value):
@@ -121,3 +125,53 @@ def _decode_layer(content: dict[str, Any], members: Mapping[int, np.ndarray]) ->
     with warnings.catch_warnings():  # Whoever built the network has seen them.
         warnings.simplefilter("ignore")
         return kind(*args, **keywords)
+
+
+def write(
+    target: pathlib.Path, name: str, record: Mapping[str, object], members: list[np.ndarray]
+) -> None:
+    """Stores a record of encoded values under this name, and the arrays that they refer to."""
+    arrays: dict[str, Any] = {str(index): array for index, array in enumerate(members)}
+    arrays[name] = np.frombuffer(json.dumps(record).encode(), np.uint8)
+    with files.replacing(target) as draft, draft.open("wb") as file:
+        np.savez(file, **arrays)
+
+
+def read(
+    path: pathlib.Path,
+    name: str,
+    newest: int,
+    what: str,
+    remedy: str,
+    prepared: Callable[[dict[str, Any]], dict[str, Any]] = dict,
+) -> dict[str, Any]:
+    """The record of this name with its values decoded, if its format is no later than `newest`."""
+    with path.open("rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                # Before NumPy believes a header, and allocates what that says.
+                if damaged := archive.testzip():
+                    raise zipfile.BadZipFile(f"{damaged} fails its checksum")
+                members = {
+                    item.removesuffix(".npy"): _member(archive, item) for item in archive.namelist()
+                }
+            record = json.loads(members.pop(name).tobytes())
+            if (version := record["format"]) in range(1, newest + 1):
+                arrays = {int(index): array for index, array in members.items()}
+                return {key: decode(entry, arrays) for key, entry in prepared(record).items()}
+        except MemoryError:  # The checksums held, so the arrays truly are that large.
+            raise
+        except Exception as error:  # Each decompressor and parser has its own.
+            raise ValueError(
+                f"{path} is damaged, or is not a saved {what} ({type(error).__name__}: "
+                f"{error}). Restore it from a copy, or {remedy}."
+            ) from error
+    raise ValueError(
+        f"{path} has format {version}, and this version of ntkbatch reads up to {newest}. "
+        "Upgrade ntkbatch."
+    )
+
+
+def _member(archive: zipfile.ZipFile, name: str) -> np.ndarray:
+    with archive.open(name) as member:
+        return np.lib.format.read_array(member, allow_pickle=False)

@@ -1,0 +1,1 @@
+"""Finite features whose inner products approximate a network's kernel."""

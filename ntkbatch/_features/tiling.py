@@ -1,0 +1,164 @@
+"""Taking any number of examples through a map's steps, within a memory limit."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ntkbatch._core import compat
+from ntkbatch._core.division import ceil_div, even_piece
+from ntkbatch._core.types import AnyArray, Shape
+from ntkbatch._features import sample, steps
+from ntkbatch._features.steps import Features, Steps
+from ntkbatch._runtime import devices, memory
+
+_BLOCK_BYTES = {"cpu": 2**25}
+_BLOCK_BYTES_ELSEWHERE = 2**30
+_CHUNK = 256, 4096
+"""The most examples that meet the last matrices at once, on a CPU and elsewhere."""
+
+
+class Tiles(NamedTuple):
+    """Images go in blocks that suit the cache, and their vectors in larger chunks."""
+
+    images: int
+    """How many steps have positions to work on."""
+    block: int
+    chunk: int
+
+
+def room(limit: int | None, needed: int, what: str, fix: str) -> int:
+    """The bytes that are left beside those `needed`."""
+    allowed, source = memory.limit(limit, (devices.default_device(),))
+    if needed > allowed:
+        raise memory.MemoryBudgetError(
+            f"{what} needs {memory.format_bytes(needed)}, and {source} allows "
+            f"{memory.format_bytes(allowed)}. {fix}, or raise `memory_limit`.",
+            needed,
+            allowed,
+        )
+    return allowed - needed
+
+
+def features(todo: Steps, x: AnyArray, axis: int, dtype: np.dtype, limit: int | None) -> Array:
+    """Those of examples along this `axis`. Stored ones are read a chunk at a time."""
+    count, shape = x.shape[axis], tuple(int(n) for n in np.delete(x.shape, axis))
+    sizes, width = _sizes(todo, shape, dtype), width_of(todo, shape, dtype)
+    if not count:
+        return jnp.zeros((0, width), dtype)
+    if isinstance(x, jax.core.Tracer) or compat.is_tracing() or _is_traced(todo):
+        x = jnp.asarray(x) if isinstance(x, jax.Array) else np.asarray(x[:], dtype)
+        todo, tiles = _plan(todo, sizes, count, limit, 0)
+        return _compiled(todo, jnp.moveaxis(x, axis, 0).astype(dtype), tiles)
+    # Sets of nearly equal size share a compiled program.
+    step = 2 ** max(count.bit_length() - 3, 0)
+    todo, tiles = _plan(
+        todo, sizes, step * ceil_div(count, step), limit, count * width * dtype.itemsize
+    )
+    result = _aligned((count, width), dtype)
+    heap = memory.Heap(devices.default_device(), 0)
+    for start in range(0, count, tiles.chunk):
+        part = np.asarray(sample.read(x, start, min(start + tiles.chunk, count), axis), dtype)
+        filled = part[np.minimum(np.arange(tiles.chunk), len(part) - 1)]
+        heap.trim()
+        result[start : start + len(part)] = np.asarray(_compiled(todo, filled, tiles))[: len(part)]
+    return jax.device_put(result)
+
+
+def width_of(todo: Steps, shape: Shape, dtype: np.dtype) -> int:
+    return _outlines(todo, shape, dtype)[-1].nngp.shape[-1]
+
+
+def _is_traced(todo: Steps) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(todo))
+
+
+def _aligned(shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
+    """An array that JAX can use in place on a CPU."""
+    size = shape[0] * shape[1] * dtype.itemsize
+    buffer = np.empty(size + 64, np.uint8)
+    start = -buffer.ctypes.data % 64
+    return buffer[start : start + size].view(dtype).reshape(shape)
+
+
+def _outlines(todo: Steps, shape: Shape, dtype: np.dtype) -> list[Features]:
+    """The shapes of one example's features: at the start, and after each step."""
+    states = [Features(jax.ShapeDtypeStruct((1, *shape), dtype))]  # type: ignore[arg-type]
+    for step in todo:
+        states.append(_outline(step, states[-1]))
+    return states
+
+
+def _outline(step: steps.Step, state: Features) -> Features:
+    if isinstance(step, steps.Compare):
+        return Features(jax.ShapeDtypeStruct((1, len(step.landmarks)), state.nngp.dtype))  # type: ignore[arg-type]
+    return _one_step.eval_shape(step, state)
+
+
+_one_step = jax.jit(lambda step, state: step(state))
+
+
+def _sizes(todo: Steps, shape: Shape, dtype: np.dtype) -> tuple[int, int, int]:
+    """How many steps work on positions, and the bytes of an example in those and in the rest.
+
+    Every step's output is counted, since a derivative keeps them all.
+    """
+    states = _outlines(todo, shape, dtype)
+    spread = [i for i, state in enumerate(states) if np.prod(state.nngp.shape[:-1]) > 1]
+    images = 0 if isinstance(todo[0], steps.Compare) else max(spread, default=-1) + 1
+    sizes = [_bytes(step, state) for step, state in zip(todo, states, strict=False)]
+    return images, sum(sizes[:images]), 2 * sample.bytes_of(states[0]) + sum(sizes[images:])
+
+
+def _bytes(step: steps.Step, state: Features) -> int:
+    total = sample.bytes_of(_outline(step, state)) * (3 if isinstance(step, steps.Activate) else 1)
+    for branch in step.branches if isinstance(step, steps.Sum) else ():
+        inner = state
+        for part in branch:
+            total, inner = total + _bytes(part, inner), _outline(part, inner)
+    return total
+
+
+def _plan(
+    todo: Steps, sizes: tuple[int, int, int], count: int, limit: int | None, result_bytes: int
+) -> tuple[Steps, Tiles]:
+    images, image_bytes, vector_bytes = sizes
+    least, platform = 2 * max(image_bytes, vector_bytes), devices.default_device().platform
+    what = f"Computing the features of {count:,} examples"
+    half = (room(limit, result_bytes + least, what, "Pass fewer at a time") + least) // 2
+    chunk = even_piece(count, min(_CHUNK[platform != "cpu"], half // vector_bytes))
+    if isinstance(todo[0], steps.Compare):
+        # Its landmarks are read again for each chunk.
+        chunk = even_piece(count, min(_CHUNK[1], half // vector_bytes))
+        todo = (todo[0]._replace(memory_limit=limit and limit // 2), *todo[1:])
+    block_bytes = min(half, _BLOCK_BYTES.get(platform, _BLOCK_BYTES_ELSEWHERE))
+    return todo, Tiles(images, even_piece(chunk, block_bytes // max(image_bytes, 1)), chunk)
+
+
+@functools.partial(jax.jit, static_argnames="tiles")
+def _compiled(todo: Steps, x: Array, tiles: Tiles) -> Array:
+    def of_chunk(state: Features) -> Features:
+        if tiles.images:
+            state = _mapped(functools.partial(steps.run, todo[: tiles.images]), state, tiles.block)
+        return steps.run(todo[tiles.images :], state)
+
+    return _mapped(of_chunk, Features(x), tiles.chunk).nngp
+
+
+def _mapped(function: Callable[[Features], Features], state: Features, size: int) -> Features:
+    """In one rolled loop, whose passes a derivative computes again."""
+    count = len(state.nngp)
+    if count <= size:
+        return function(state)
+    passes = ceil_div(count, size)
+
+    def cut(array: Array) -> Array:
+        margins = [(0, passes * size - count)] + [(0, 0)] * (array.ndim - 1)
+        return jnp.pad(array, margins).reshape(passes, size, *array.shape[1:])
+
+    results = lax.map(jax.checkpoint(function, prevent_cse=False), jax.tree.map(cut, state))
+    return jax.tree.map(lambda a: a.reshape(passes * size, *a.shape[2:])[:count], results)
