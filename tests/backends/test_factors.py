@@ -147,10 +147,9 @@ def test_layers_that_are_not_fused_go_on_from_the_masks_and_the_diagonal():
 @thorough
 def test_networks_that_start_alike_have_their_own_hidden_examples():
     start, x = [conv(), NORM, RELU, DROP], examples(True)
-    x[7, 1::2] = 1
     longer = [*start, conv((1, 1), (2, 2)), RELU]
     networks = [stax.serial(*layers, FLAT, dense()) for layers in (start, longer)]
-    found = nb.sweep([n.kernel_fn for n in networks], x, None, "ntk", mask_constant=HIDDEN)
+    found = nb.sweep(lambda i: networks[i], {"i": [0, 1]}, x, mask_constant=HIDDEN, device_count=1)
     for kernel, network in zip(found, networks, strict=True):
         assert_close(kernel, exact(network, x, None, "ntk", mask_constant=HIDDEN))
 
