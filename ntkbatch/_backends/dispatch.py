@@ -1,25 +1,21 @@
 """The table of backends: chooses one for a program, and runs the one chosen."""
 
 import functools
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from ntkbatch._backends import fallback
 from ntkbatch._backends.cuda.backend import CudaBackend
 from ntkbatch._backends.culprit import Origins, culprit
+from ntkbatch._backends.derivatives import Forms, gradients_of, reversible
 from ntkbatch._backends.native.backend import NativeBackend
-from ntkbatch._backends.protocol import Backend, Workload
+from ntkbatch._backends.protocol import Backend, Cotangents, Workload
 from ntkbatch._backends.xla.backend import XlaBackend
-from ntkbatch._core.sameness import pin
-from ntkbatch._core.types import PyTree, TreeDef
 from ntkbatch._program import structure
 from ntkbatch._program.ops import Program
-
-T = TypeVar("T")
 
 PORTABLE: Backend = XlaBackend()
 """It runs every program, on any device."""
@@ -66,45 +62,56 @@ def kernels(
     program: Program, x1: Array, x2: Array | None, *, backend: str, ntk: bool, platform: str
 ) -> tuple[Array, Array | None]:
     """`Backend.kernels`, under any transform."""
-    run = _everywhere(backend, lambda b: functools.partial(b.kernels, ntk=ntk, platform=platform))
-    return run(program, x1, x2)
+    own = BACKENDS[backend]
+    results = _everywhere(
+        own,
+        lambda b: functools.partial(b.kernels, ntk=ntk, platform=platform),
+        own.backward and own.backward.kernels,
+        program,
+        x1,
+        x2,
+    )
+    return results[0], results[1] if ntk else None
 
 
 def variances(program: Program, x: Array, *, backend: str, platform: str) -> Array:
     """`Backend.variances`, under any transform."""
-    run = _everywhere(backend, lambda b: functools.partial(b.variances, platform=platform))
-    return run(program, x)
+    own = BACKENDS[backend]
+    return _everywhere(
+        own,
+        lambda b: functools.partial(b.variances, platform=platform),
+        own.backward and own.backward.variances,
+        program,
+        x,
+    )[0]
 
 
-def _everywhere(name: str, method: Callable[[Backend], Callable[..., T]]) -> Callable[..., T]:
-    """A backend's method. The portable one gives its derivatives, and replaces it in an export."""
-    own, portable = method(BACKENDS[name]), method(PORTABLE)
-    if BACKENDS[name].portable:
-        return own
+def _everywhere(
+    backend: Backend,
+    method: Callable[[Backend], Callable[..., object]],
+    gradients: Callable[..., list[Array]] | None,
+    program: Program,
+    *inputs: Array | None,
+) -> list[Array]:
+    """The arrays that a backend's method gives. The portable one does what it cannot do itself."""
+    operands, tree = jax.tree.flatten((program, *inputs))
+    is_tabulated = bool(structure.tables(program))
 
-    def primal(program: Program, *args: object) -> T:
-        results = own(program, *args)
-        if structure.tables(program):
-            results = fallback.where_missing(results, lambda: portable(program, *args))
-        return fallback.unless_exported(results, portable, program, *args)
+    def on(backend: Backend, *leaves: Array) -> list[Array]:
+        return jax.tree.leaves(method(backend)(*tree.unflatten(leaves)))
 
-    function = jax.custom_jvp(primal)
+    if backend.portable:
+        return on(backend, *operands)
+    own, portable = functools.partial(on, backend), functools.partial(on, PORTABLE)
 
-    def jvp(primals: PyTree, tangents: PyTree) -> tuple[T, T]:
-        tree: TreeDef
-        values, tree = jax.tree.flatten(primals)
-        moving = {
-            index: tangent
-            for index, tangent in enumerate(tree.flatten_up_to(tangents))
-            if not isinstance(tangent, jax.custom_derivatives.SymbolicZero)
-        }
+    def values(*leaves: Array) -> list[Array]:
+        found = own(*leaves)
+        return fallback.where_missing(found, lambda: portable(*leaves)) if is_tabulated else found
 
-        def of_moving(changed: dict[int, Array]) -> T:
-            return portable(*tree.unflatten(changed.get(i, v) for i, v in enumerate(values)))
+    def pullback(leaves: Sequence[Array], given: Cotangents) -> list[Array]:
+        assert gradients is not None
+        found = gradients(*tree.unflatten(leaves), given)
+        exact = functools.partial(gradients_of, portable, leaves, given)
+        return fallback.where_missing(found, exact) if is_tabulated else found
 
-        value, slope = jax.jvp(of_moving, ({i: jnp.asarray(values[i]) for i in moving},), (moving,))
-        # Reverse mode recomputes each block anyway, so XLA's own values are then dead code.
-        return jax.tree.map(pin, value, primal(*lax.stop_gradient(primals))), slope
-
-    function.defjvp(jvp, symbolic_zeros=True)
-    return function
+    return fallback.call(values, Forms(portable, gradients and reversible(own, pullback)), operands)

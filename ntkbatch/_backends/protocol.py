@@ -1,5 +1,6 @@
 """What a backend is: it says whether it can run a program, and at what cost, and runs it."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -29,6 +30,28 @@ class Speed(NamedTuple):
     """Tile sides that are multiples of this waste no vector lanes."""
 
 
+class Cotangents(NamedTuple):
+    """What a backward pass starts from."""
+
+    results: Sequence[Array | None]
+    """One for each array that the call gave, or None for zeros."""
+    moving: Sequence[bool]
+    """For each leaf of the call's arguments, whether its gradient is wanted."""
+
+
+class BackwardPass(Protocol):
+    """The gradients of a backend's calls: one for each leaf of their arguments that is `moving`."""
+
+    cost: float
+    """Its rough time, over that of the values."""
+
+    def kernels(
+        self, program: Program, x1: Array, x2: Array | None, given: Cotangents
+    ) -> list[Array]: ...
+
+    def variances(self, program: Program, x: Array, given: Cotangents) -> list[Array]: ...
+
+
 class Backend(Protocol):
     """Runs programs whose output has no spatial axes, on inputs (examples, *spatial, channels).
 
@@ -40,6 +63,8 @@ class Backend(Protocol):
     """What `backend=` calls it."""
     portable: bool
     """Whether it is plain JAX. If not, the XLA backend gives its derivatives and its exports."""
+    backward: BackwardPass | None
+    """If there is one, it gives the first derivatives in reverse mode instead."""
 
     def is_automatic(self, platform: str) -> bool:
         """Whether `backend="auto"` considers it on such a device."""

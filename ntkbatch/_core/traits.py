@@ -40,6 +40,10 @@ class Traits(NamedTuple):
     """What it decided for this call. Each tile is computed by `_configured(settings)`."""
     portable_backend: str | None = None
     """What computes its derivatives and its exports, if `backend` does not."""
+    backward_cost: float | None = None
+    """If `backend` has a backward pass all the same, its rough time over that of the values."""
+    transposed: "Traits | None" = None
+    """Of a forward derivative: the traits of its transpose, if those are others."""
 
     def made_portable(self, what: str) -> "Traits":
         """Those of `what`, such as "Derivatives", which only plain JAX can compute."""

@@ -10,7 +10,7 @@ from ntkbatch._backends.cuda import gpu, trial
 from ntkbatch._backends.cuda.call import on_gpu
 from ntkbatch._backends.native import ffi_call, schedule
 from ntkbatch._backends.native.steps import UnsupportedError
-from ntkbatch._backends.protocol import Speed, Workload
+from ntkbatch._backends.protocol import BackwardPass, Speed, Workload
 from ntkbatch._program import structure, units
 from ntkbatch._program.ops import Program
 
@@ -25,6 +25,7 @@ _LONGEST_POOLED_SIDE = 2**14
 class CudaBackend:
     name = "cuda"
     portable = False
+    backward: BackwardPass | None = None
 
     def is_automatic(self, platform: str) -> bool:
         if not HAS_PASSED_ON_A_GPU or (found := gpu.find()) == gpu.NO_GPU:

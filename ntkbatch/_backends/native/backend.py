@@ -1,19 +1,14 @@
 """The C++ kernels as a `Backend`."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
 import numpy as np
 from jax import Array
 
 from ntkbatch._backends.native import ffi_call, library, schedule
-from ntkbatch._backends.native.ffi_call import Blank
-from ntkbatch._backends.native.schedule import Schedule
+from ntkbatch._backends.native.backward import NativeBackward
+from ntkbatch._backends.native.call import OnCpu
 from ntkbatch._backends.native.steps import UnsupportedError
-from ntkbatch._backends.protocol import Speed, Workload
-from ntkbatch._core import compat
+from ntkbatch._backends.protocol import BackwardPass, Speed, Workload
 from ntkbatch._program.ops import Program
-from ntkbatch._runtime.devices import core_count
 
 # For one vector of pairs on one core, roughly.
 _CELL_SECONDS = {True: 6e-9, False: 3e-9}
@@ -23,6 +18,7 @@ _PRODUCT_SECONDS = 0.2e-9
 class NativeBackend:
     name = "native"
     portable = False
+    backward: BackwardPass | None = NativeBackward()
 
     def is_automatic(self, platform: str) -> bool:
         return True
@@ -59,23 +55,4 @@ class NativeBackend:
     def _handler(self, program: Program, x: Array) -> ffi_call.Handler:
         if obstacle := self.obstacle(program, Workload(x.shape[1:], x.dtype, "cpu", False)):
             raise ValueError(obstacle)
-        return _OnCpu(library.instruction_set(), core_count())
-
-
-class _OnCpu(NamedTuple):
-    instruction_set: int
-    cores: int
-
-    def __call__(
-        self, steps: Schedule, job: tuple[int, ...], results: list[Blank], *operands: Array
-    ) -> Sequence[Array]:
-        coefficients, x1, x2 = operands
-        integers = np.concatenate([np.array([*self, *job], np.int32), steps.integers])
-        units = steps.unit_table(ntk=bool(job[-1]))
-        sizes = *coefficients.shape, x1.shape[0], *x2.shape
-        scratch_bytes = library.require().functions.ntkbatch_scratch_bytes(
-            integers.ctypes.data, units.ctypes.data, x1.dtype.itemsize == 8, *sizes
-        )
-        # The scratch is a result, so that XLA allocates it and counts it in `memory_analysis`.
-        call = compat.ffi.ffi_call(library.TARGET, [*results, Blank((scratch_bytes,), np.uint8)])
-        return call(integers, *operands, units)
+        return OnCpu.here()

@@ -14,7 +14,7 @@ import numpy as np
 from ntkbatch._core import compat
 
 TARGET = "ntkbatch_kernels"
-_INTERFACE = 7
+_INTERFACE = 8
 _REINSTALL = "install ntkbatch again (`pip install --force-reinstall --no-deps --no-cache-dir ...`)"
 
 
@@ -72,8 +72,8 @@ def _open() -> Library | str:
 
     functions.ntkbatch_instruction_set.restype = ctypes.c_char_p
     functions.ntkbatch_scratch_bytes.restype = ctypes.c_int64
-    sizes = [ctypes.c_int64] * 5
-    functions.ntkbatch_scratch_bytes.argtypes = [*[ctypes.c_void_p] * 2, ctypes.c_int, *sizes]
+    pointers, flags, sizes = [ctypes.c_void_p] * 2, [ctypes.c_int] * 2, [ctypes.c_int64] * 5
+    functions.ntkbatch_scratch_bytes.argtypes = [*pointers, *flags, *sizes]
     names: list[str] = []
     while name := functions.ntkbatch_instruction_set(len(names)):
         names.append(name.decode())

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ntkbatch._backends.protocol import Speed, Workload
+from ntkbatch._backends.protocol import BackwardPass, Speed, Workload
 from ntkbatch._backends.xla import blocks, input_kernel
 from ntkbatch._backends.xla.block_state import BlockState
 from ntkbatch._backends.xla.interpreter import Pooled, joined, results_of, run
@@ -50,6 +50,7 @@ class _Side(NamedTuple):
 class XlaBackend:
     name = "xla"
     portable = True
+    backward: BackwardPass | None = None
 
     def is_automatic(self, platform: str) -> bool:
         return True

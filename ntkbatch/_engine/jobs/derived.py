@@ -118,6 +118,7 @@ def transposed(job: Job, linear: tuple[bool, ...], used: tuple[bool, ...]) -> Jo
         compute=jax.jit(cotangents),  # So that planning and running share one trace.
         inputs=(*fixed_specs, *used_specs),
         outputs=tuple(dataclasses.replace(spec, weak_type=False) for spec in linear_specs),
+        traits=job.traits.transposed or job.traits,
         transforms=(*job.transforms, "transpose"),
         live=(
             *((part, len(drop(linear[:n], job.inputs[:n]))) for part, n in job.live),
@@ -127,4 +128,10 @@ def transposed(job: Job, linear: tuple[bool, ...], used: tuple[bool, ...]) -> Jo
 
 
 def _derivative_traits(traits: Traits) -> Traits:
-    return traits.made_portable("Derivatives")._replace(pair_seconds=None, lanes=1, blocked=False)
+    backward = None
+    if traits.backward_cost is not None:
+        seconds = traits.pair_seconds and traits.pair_seconds * traits.backward_cost
+        backward = traits._replace(pair_seconds=seconds, backward_cost=None)
+    return traits.made_portable(
+        "Forward and higher derivatives" if backward else "Derivatives"
+    )._replace(pair_seconds=None, lanes=1, blocked=False, backward_cost=None, transposed=backward)

@@ -73,7 +73,7 @@ def test_a_sweep_longer_than_the_scratch_holds_at_once():
 
 @pytest.mark.parametrize("transform", ["scan", "pmap", "shard_map"])
 def test_every_device_at_once_with_more_workers_than_threads(transform, monkeypatch):
-    monkeypatch.setattr("ntkbatch._backends.native.backend.core_count", lambda: 16)
+    monkeypatch.setattr("ntkbatch._backends.native.call.core_count", lambda: 16)
     x, devices = examples(20, 6, 6, 2), jax.local_devices(backend="cpu")
     function = functools.partial(ntk, x1=x, x2=x[:9])
     if transform == "scan":
@@ -115,7 +115,7 @@ def test_scratch_is_counted_and_stops_growing_and_an_unused_nngp_is_not_stored(n
 
 
 def test_tight_limits_hold_on_many_cores(monkeypatch):
-    monkeypatch.setattr("ntkbatch._backends.native.backend.core_count", lambda: 64)
+    monkeypatch.setattr("ntkbatch._backends.native.call.core_count", lambda: 64)
     assert bytes_for((*[conv(), RELU] * 3, GLOBAL, dense()), 8, 16, (8, 8, 1)) < 2**20
     myrtle = (*[*[conv(), RELU] * 3, pool()] * 3, pool(), pool(), FLATTEN, dense())
     assert bytes_for(myrtle, 512, 512, (32, 32, 3)) < 64 * 2**20

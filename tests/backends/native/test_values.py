@@ -62,7 +62,7 @@ def test_every_instruction_set_matches_the_definition(name, dtype, instruction_s
     ],
 )
 def test_sets_of_several_blocks(program, shape, n, split, monkeypatch):
-    monkeypatch.setattr("ntkbatch._backends.native.backend.core_count", lambda: 5)
+    monkeypatch.setattr("ntkbatch._backends.native.call.core_count", lambda: 5)
     x = examples(n, shape)
     check_every_job(program, x, split, programs.kernels(program, x))
 
@@ -70,7 +70,7 @@ def test_sets_of_several_blocks(program, shape, n, split, monkeypatch):
 @pytest.mark.parametrize("padding", ["SAME", "CIRCULAR"])
 @pytest.mark.parametrize("shape", [(12, 10, 1), (130, 1)])
 def test_threads_that_share_one_pair(shape, padding, monkeypatch):
-    monkeypatch.setattr("ntkbatch._backends.native.backend.core_count", lambda: 5)
+    monkeypatch.setattr("ntkbatch._backends.native.call.core_count", lambda: 5)
     rank = len(shape) - 1
     block = (conv((3,) * rank, padding), RELU)
     program = (*block, pool((3,) * rank, (2,) * rank), *block, GLOBAL, dense(), RELU)

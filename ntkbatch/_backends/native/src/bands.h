@@ -92,13 +92,18 @@ inline Index place(const OffsetLayout& down, const OffsetLayout& across, Index i
   return row * across.length() + height * across.start(j);
 }
 
+// The cells of all offsets of a stage's input.
+inline Index pooled_cells(const Stage& stage) {
+  return OffsetLayout(stage, kPairs, 0).length() * OffsetLayout(stage, kPairs, 1).length();
+}
+
 // The room for the sums of a stage's pool, if the stage runs bands of `height`.
 struct PooledRoom {
   Index ring, cells;
 
   PooledRoom(const Stage& stage, Index height) {
     const Stage& next = (&stage)[1];
-    Index whole = OffsetLayout(next, kPairs, 0).length() * OffsetLayout(next, kPairs, 1).length();
+    const Index whole = pooled_cells(next);
     ring = PoolLevels(stage, kPairs).open(height), cells = 2 * ring * row_cells(next, kPairs);
     if (cells >= whole) ring = 0, cells = whole;
   }

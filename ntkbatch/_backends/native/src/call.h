@@ -121,6 +121,14 @@ struct Call {
   void *nngp, *ntk, *scratch;
 };
 
+// What a backward pass adds to. Its `Call` has one set of coefficients, and holds the cotangents of
+// the NNGP and the NTK in their places. Whatever is not given, or not wanted, is null.
+struct Gradients {
+  double* coefficients;
+  void *x1, *x2;       // the second only for a rectangle
+  bool of_parameters;  // whether those of the listed activations are wanted too
+};
+
 struct Resources {
   Index scratch_bytes;
   int workers;
@@ -131,6 +139,8 @@ struct Kernels {
   int lanes;
   Resources (*resources)(const Call& call);  // reads the header and the sizes alone
   void (*run)(const Call& call, Team* team);
+  Resources (*backward_resources)(const Call& call);
+  void (*run_backward)(const Call& call, const Gradients& gradients, Team* team);
 };
 
 // Each holds float32, then float64.

@@ -180,6 +180,12 @@ NTKBATCH_INLINE Pack<T> pooled_gap(const Pack<T>& k, const Pack<T>& q1, const Pa
   return if_less(T(0), apart, max(T(0), fma(q1 + q2, shortened<T>(0.5, 8), -k)), T(0));
 }
 
+// What turns the sum of a stage's Flatten or GlobalAvgPool into a mean.
+constexpr double mean_scale(const Stage& stage) {
+  const double pixels = double(stage.pool[0].in) * stage.pool[1].in;
+  return 1 / (stage.sink == kMeanOfAll ? pixels * pixels : pixels);
+}
+
 // The cell that follows Flatten or GlobalAvgPool, which end the stage before `stage`. `differ` is
 // zero for equal examples. `margin` becomes negative where G may be mostly rounding error.
 template <bool Ntk, class T, class Table>
@@ -188,8 +194,7 @@ NTKBATCH_INLINE Cell<T, Ntk> mean_cell(const Stage& stage, const Total<T>& sum, 
   using V = Pack<T>;
   using One = Cell<T, Ntk>;
   const Stage& before = (&stage)[-1];
-  double pixels = double(before.pool[0].in) * before.pool[1].in;
-  T scale = 1 / (before.sink == kMeanOfAll ? pixels * pixels : pixels);
+  T scale = mean_scale(before);
   V g = sum.g;
   if (stage.variances >= 0 && record) {
     record[stage.variances] = sum.k, record[stage.variances + 1] = sum.k_low;

@@ -10,6 +10,7 @@ namespace {
 
 template <class T>
 class Dense {
+ protected:
   using V = Pack<T>;
   static constexpr int kL = kLanes<T>;
   // A tile is kRows examples by a strip of kWide vectors; kTall of its rows fit the registers.
@@ -74,21 +75,26 @@ class Dense {
 
   void run(Team* team) {
     for (first_set_ = 0; first_set_ < call_.sets; first_set_ += sets_) {
-      live_sets_ = least(sets_, call_.sets - first_set_);
-      for (Index set = 0; set < live_sets_; ++set) {
-        const T* values = static_cast<const T*>(call_.coefficients);
-        values += (first_set_ + set) * call_.set_size;
-        prepare(&header_, values, factors_ + set * header_.steps, faults_ + set * header_.outputs);
-      }
+      prepare_sets();
       for (first_ = 0; first_ < sides_.n_columns; first_ += strips_ * kStrip) run_panel(team);
     }
   }
 
- private:
+ protected:
+  void prepare_sets() {
+    live_sets_ = least(sets_, call_.sets - first_set_);
+    for (Index set = 0; set < live_sets_; ++set) {
+      const T* values = static_cast<const T*>(call_.coefficients);
+      values += (first_set_ + set) * call_.set_size;
+      prepare(&header_, values, factors_ + set * header_.steps, faults_ + set * header_.outputs);
+    }
+  }
+
   void run_panel(Team* team) {
     Index end = least(sides_.n_columns, first_ + strips_ * kStrip);
     Index strips = ceil_div(end - first_, kStrip);
-    for_each(team, 0, strips, [&](Index strip, int w) { pack(strip, worker_[w]); });
+    T* variances = header_.job == kVariances ? sides_.nngp : nullptr;
+    for_each(team, 0, strips, [&](Index strip, int w) { pack(strip, worker_[w], variances); });
     if (header_.job == kVariances) return;
     Index blocks = ceil_div(header_.job == kTriangle ? end : sides_.n_rows, kRows);
     Index parts = clamp(ceil_div(8 * (workers_ - 1), blocks), 1, strips);
@@ -135,7 +141,7 @@ class Dense {
   }
 
   // Lays a strip of columns out by feature, and records their per-example values.
-  void pack(Index strip, const Worker& worker) {
+  void pack(Index strip, const Worker& worker, T* variances) {
     Index first = first_ + strip * kStrip, count = least(kStrip, sides_.n_columns - first);
     for (int v = 0; v < kWide; ++v) {
       V& q = column_variances_[strip * kWide + v];
@@ -148,8 +154,8 @@ class Dense {
         V last = record_dense(header_, factors_ + set * header_.steps, q,
                               numbers_from<T>(first + v * kL), column_table(set, strip) + v, kWide,
                               worker.variances);
-        if (header_.job != kVariances) continue;
-        T* out = sides_.nngp + (first_set_ + set) * sides_.matrix_size + first;
+        if (!variances) continue;
+        T* out = variances + (first_set_ + set) * sides_.matrix_size + first;
         for (Index lane = 0; lane < live; ++lane) {
           out[v * kL + lane] = last.v[0][lane] + faults_[set];
         }
@@ -268,16 +274,22 @@ class Dense {
     return total * T(1.0 / features_);
   }
 
-  void apply_layers(const Factors<T>* factors, Index row, int rows, const V* column_table,
-                    const T* faults, const Worker& worker) const {
+  // Loads the states of some rows of a tile, and finds their tables.
+  void start_rows(Index row, int rows, const Worker& worker, const T** row_tables) const {
     using P = Pack<T, kWide>;
-    const T* row_tables[kTall];
     for (int i = 0; i < rows; ++i) {
       Index r = row + i, at = r * kWide;
       row_tables[i] = worker.row_tables[r / kL * table_].lanes() + r % kL;
       P k = P::load(worker.gram + at);  // 0 K carries a NaN into T.
       worker.states[i] = {k, k * T(0), P::load(worker.near + at), P::load(worker.far + at)};
     }
+  }
+
+  void apply_layers(const Factors<T>* factors, Index row, int rows, const V* column_table,
+                    const T* faults, const Worker& worker) const {
+    using P = Pack<T, kWide>;
+    const T* row_tables[kTall];
+    start_rows(row, rows, worker, row_tables);
     auto run = sides_.ntk ? run_dense<true, T, kWide> : run_dense<false, T, kWide>;
     for (int output = 0; output < header_.outputs; ++output) {  // Each has one stage.
       const Stage& stage = stages_of(&header_)[output];

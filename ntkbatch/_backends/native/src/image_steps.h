@@ -168,6 +168,11 @@ struct ImageSteps {
     return code;
   }
 
+  static Code scaling_code(const Step& step, const Index* offset) {
+    if (step.scaling != kDropout) return {scale<false>, nullptr};
+    return {offset[0] || offset[1] ? scale<true> : scale<true, true>, nullptr};
+  }
+
   static constexpr Factors<T> identity() {
     Factors<T> f{};
     f.w_var = f.short_w_var = 1;
@@ -227,13 +232,10 @@ struct ImageSteps {
         continue;
       }
       if (step.scaling) {
-        auto code = step.scaling != kDropout ? scale<false>
-                    : offset[0] || offset[1] ? scale<true>
-                                             : scale<true, true>;
         if (!Ntk && record_in) {
           record_scalings(step, f, in, out, record_in);
         } else {
-          run({code, nullptr}, stage, step, f, offset, in, out, line, table);
+          run(scaling_code(step, offset), stage, step, f, offset, in, out, line, table);
         }
         continue;
       }

@@ -11,6 +11,43 @@ struct Region {
   Index set, row, end_row, column, end_column;
 };
 
+// Calls visit(s, first) for each stage and the first of those that it is joined to.
+template <class Visit>
+void each_stage(const Header& header, Visit visit) {
+  const Stage* stages = stages_of(&header);
+  for (int first = 0; first < header.stages; ++first) {
+    if (stages[first].resumes) continue;
+    int s = first;
+    do visit(s, first);
+    while ((s = stages[s].next));
+  }
+}
+
+template <class T>
+ThreadBuffers<T> carve_buffers(const Header& header, Arena& arena) {
+  const Index parts = header.wants_ntk ? 3 : 1;
+  const Stage& first = *stages_of(&header);
+  ThreadBuffers<T> thread{arena.take<Pack<T>*>(header.buffers),
+                          arena.take<Pack<T>>(first.in[1] * parts)};
+  for (int b = 0; b < header.buffers; ++b) {
+    Pack<T>* buffer = arena.take<Pack<T>>(parts * first.in[0] * first.in[1]);
+    if (thread.buffers) thread.buffers[b] = buffer;
+  }
+  return thread;
+}
+
+// Puts `live` examples of x, from `first` on, at the start of a table.
+template <class T, class Stored>
+void begin_table(const Header& header, const Stored* x, Index first, Index live, Pack<T>* table) {
+  const Index values = values_of(&header), length = features_of(&header);
+  transpose(x + first * length, length, live, table + kInputPlace, 1);
+  Pack<T> fault = T(0), peak = T(0);
+  for (Index i = 0; i < values; ++i) {
+    fault += table[kInputPlace + i] * T(0), peak = max(abs(table[kInputPlace + i]), peak);
+  }
+  table[kPeakPlace] = peak + fault, table[kNumberPlace] = numbers_from<T>(first);
+}
+
 // Computes in T, from and to arrays of Stored.
 template <class T, class Stored = T>
 class Images {
@@ -108,22 +145,10 @@ class Images {
   Region whole(Index set) const { return {set, 0, sides_.n_rows, 0, sides_.n_columns}; }
 
  private:
-  // Calls visit(s, first) for each stage and the first of those that it is joined to.
-  template <class Visit>
-  void each_stage(Visit visit) const {
-    const Stage* stages = stages_of(&header_);
-    for (int first = 0; first < header_.stages; ++first) {
-      if (stages[first].resumes) continue;
-      int s = first;
-      do visit(s, first);
-      while ((s = stages[s].next));
-    }
-  }
-
   Carry<T>* carve_carries(Arena& arena) const {
     const Stage* stages = stages_of(&header_);
     Carry<T>* carries = arena.take<Carry<T>>(header_.stages);
-    each_stage([&](int s, int first) {
+    each_stage(header_, [&](int s, int first) {
       Carry<T> carry{};
       if (stages[s].sink == kPool) {
         const PooledRoom room(stages[s], band_height(header_, first));
@@ -148,11 +173,7 @@ class Images {
     threads_ = arena_.take<ThreadBuffers<T>>(workers_);
     scratches_ = arena_.take<PairScratch>(workers_);
     for (int w = 0; w < workers_; ++w) {
-      ThreadBuffers<T> thread{arena_.take<V*>(header_.buffers), arena_.take<V>(width_ * parts_)};
-      for (int b = 0; b < header_.buffers; ++b) {
-        V* buffer = arena_.take<V>(cells_ * parts_);
-        if (threads_) thread.buffers[b] = buffer;
-      }
+      const ThreadBuffers<T> thread = carve_buffers<T>(header_, arena_);
       if (threads_) threads_[w] = thread;
       if (together_ && w) continue;
       PairScratch scratch;
@@ -192,25 +213,18 @@ class Images {
 
   // Takes each example through the network against itself, as far as its table needs.
   void fill(Block& block, const Stored* x, Index first, Index count) {
-    const Index values = values_of(&header_), length = features_of(&header_);
     block.first = first, block.count = count;
     share(ceil_div(count, kL), [&](Index group, Team* team, int worker) {
       V* table = block.tables + group * table_;
       Index start = first + group * kL, live = least(kL, count - group * kL);
-      transpose(x + start * length, length, live, table + kInputPlace, 1);
-      V fault = T(0), peak = T(0);
-      for (Index i = 0; i < values; ++i) {
-        fault += table[kInputPlace + i] * T(0), peak = max(abs(table[kInputPlace + i]), peak);
-      }
-      table[kPeakPlace] = peak + fault, table[kNumberPlace] = numbers_from<T>(start);
-
+      begin_table(header_, x, start, live, table);
       bool selves = header_.job == kVariances;
       const Carry<T>* carries =
           run_stages<false, false>({table->lanes(), table}, table, team, worker);
       const Total<T>& result = carries[header_.stages - 1].totals[kMean];
       for (Index lane = 0; selves && lane < live; ++lane) {
         sides_.nngp[set_ * sides_.matrix_size + start + lane] =
-            result.k.v[0][lane] + fault.v[0][lane] + *faults_;
+            result.k.v[0][lane] + table[kPeakPlace].v[0][lane] * T(0) + *faults_;
       }
       if (!gathers_ && !selves && &block == &rows_) spread(table, live, group);
     });
@@ -298,15 +312,7 @@ class Images {
   }
 
   const V* gather(const Block& block, const Index* examples, V* to) const {
-    Index places[kL];
-    for (int lane = 0; lane < kL; ++lane) {
-      places[lane] = examples[lane] / kL * table_ * kL + examples[lane] % kL;
-    }
-    for (Index i = 0; i < table_; ++i) {
-      const T* from = block.tables[i].lanes();
-      NTKBATCH_UNROLL for (int lane = 0; lane < kL; ++lane) to[i].lanes()[lane] =
-          from[places[lane]];
-    }
+    LanePlaces<T>(examples, table_).gather(block.tables, to);
     return to;
   }
 

@@ -191,6 +191,17 @@ NTKBATCH_INLINE V interleave(V a, V b, std::integer_sequence<int, Lane...>) {
 #endif
 }
 
+// Each perfect shuffle brings the upper half of the lanes beside the lower.
+template <class T>
+NTKBATCH_INLINE T sum_of_lanes(const Pack<T>& values) {
+  constexpr std::make_integer_sequence<int, kLanes<T>> kAll;
+  auto sums = values.v[0];
+  NTKBATCH_UNROLL for (int round = 0; round < __builtin_ctz(kLanes<T>); ++round) {
+    sums = interleave<0>(sums, sums, kAll) + interleave<kLanes<T> / 2>(sums, sums, kAll);
+  }
+  return sums[0];
+}
+
 // log2(lanes) perfect shuffles swap the roles of vector and lane.
 template <class T>
 NTKBATCH_INLINE void transpose_square(Pack<T> (&square)[kLanes<T>]) {

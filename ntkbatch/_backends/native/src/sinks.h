@@ -7,6 +7,54 @@
 namespace ntkbatch {
 namespace {
 
+// The part of a pooling window that joins an input offset d to an output offset D: the taps a
+// with a + d - stride D also in the window. Output cell i sums `size` cells from first(i).
+struct Overlap {
+  Index stride, shift, size, length, limit;
+
+  Overlap(const Slide& slide, const Span& span, Index to) {
+    Index slip = span.offset - to * slide.stride;
+    stride = slide.stride, size = slide.size - magnitude(slip);
+    shift = most(0, -to) * stride - slide.before + most(0, -slip) - span.position1();
+    length = slide.out - magnitude(to), limit = span.length;
+  }
+  Index first(Index i) const { return most(i * stride + shift, 0); }
+  Index end(Index i) const { return least(i * stride + shift + size, limit); }
+  bool small_and_inside() const {
+    return size <= 2 && shift >= 0 && (length - 1) * stride + shift + size <= limit;
+  }
+};
+
+// Calls visit(down, across, its place) for each output offset that an input's spans touch.
+template <class Visit>
+NTKBATCH_INLINE void each_overlap(const Stage& stage, Pass pass, const Span& v, const Span& h,
+                                  Index ring, const Visit& visit) {
+  const OffsetLayout layouts[2] = {{(&stage)[1], pass, 0}, {(&stage)[1], pass, 1}};
+  Index low[2], high[2];
+  for (int axis = 0; axis < 2; ++axis) {
+    const Slide& slide = stage.pool[axis];
+    Index d = axis ? h.offset : v.offset, unit = slide.stride * layouts[axis].spacing;
+    low[axis] = most(-layouts[axis].reach, floor_div(d - slide.size, unit) + 1);
+    high[axis] = least(layouts[axis].reach, floor_div(d + slide.size - 1, unit));
+  }
+  for (Index a = low[0]; a <= high[0]; ++a) {
+    const Overlap down(stage.pool[0], v, a * layouts[0].spacing);
+    for (Index b = low[1]; b <= high[1]; ++b) {
+      const Overlap across(stage.pool[1], h, b * layouts[1].spacing);
+      visit(down, across, place(layouts[0], layouts[1], a, b, ring));
+    }
+  }
+}
+
+// What turns the sums of a stage's pool into means: a factor for each axis, at cell i of a span.
+template <class T>
+NTKBATCH_INLINE T pool_share(const Stage& stage, int axis, const Span& span, Index i) {
+  const Slide& slide = stage.pool[axis];
+  if (!stage.normalize_edges) return T(1) / (T(slide.size) * slide.size);
+  return T(1) /
+         (taps_inside(slide, span.position1() + i) * taps_inside(slide, span.position2() + i));
+}
+
 template <class T, bool Ntk>
 struct Sinks {
   using V = Pack<T>;
@@ -23,24 +71,6 @@ struct Sinks {
     }
     total += sum;
   }
-
-  // The part of a pooling window that joins an input offset d to an output offset D: the taps a
-  // with a + d - stride D also in the window. Output cell i sums `size` cells from first(i).
-  struct Overlap {
-    Index stride, shift, size, length, limit;
-
-    Overlap(const Slide& slide, const Span& span, Index to) {
-      Index slip = span.offset - to * slide.stride;
-      stride = slide.stride, size = slide.size - magnitude(slip);
-      shift = most(0, -to) * stride - slide.before + most(0, -slip) - span.position1();
-      length = slide.out - magnitude(to), limit = span.length;
-    }
-    Index first(Index i) const { return most(i * stride + shift, 0); }
-    Index end(Index i) const { return least(i * stride + shift + size, limit); }
-    bool small_and_inside() const {
-      return size <= 2 && shift >= 0 && (length - 1) * stride + shift + size <= limit;
-    }
-  };
 
   template <int Height, int Width>
   static void add_small_windows(const One* image, Index stride, Overlap down, Overlap across,
@@ -82,22 +112,9 @@ struct Sinks {
   // Adds one offset's image to the sums of every output offset that it touches.
   static void pool(const Stage& stage, Pass pass, const One* image, Index stride, const Span& v,
                    const Span& h, V* output, Index ring = 0) {
-    const OffsetLayout layouts[2] = {{(&stage)[1], pass, 0}, {(&stage)[1], pass, 1}};
-    Index low[2], high[2];
-    for (int axis = 0; axis < 2; ++axis) {
-      const Slide& slide = stage.pool[axis];
-      Index d = axis ? h.offset : v.offset, unit = slide.stride * layouts[axis].spacing;
-      low[axis] = most(-layouts[axis].reach, floor_div(d - slide.size, unit) + 1);
-      high[axis] = least(layouts[axis].reach, floor_div(d + slide.size - 1, unit));
-    }
-    for (Index a = low[0]; a <= high[0]; ++a) {
-      const Overlap down(stage.pool[0], v, a * layouts[0].spacing);
-      for (Index b = low[1]; b <= high[1]; ++b) {
-        const Overlap across(stage.pool[1], h, b * layouts[1].spacing);
-        add_windows(image, stride, down, across,
-                    output + place(layouts[0], layouts[1], a, b, ring) * kKept);
-      }
-    }
+    each_overlap(stage, pass, v, h, ring, [&](Overlap down, Overlap across, Index at) {
+      add_windows(image, stride, down, across, output + at * kKept);
+    });
   }
 };
 

@@ -273,21 +273,13 @@ class Stages {
     const V* from = carries[s - 1].sums;
     from += kKept * place(down, across, v.offset / down.spacing, h.offset / across.spacing,
                           carries[s - 1].ring);
-    auto weight = [&](int axis, const Span& span, Index i) {
-      const Slide& slide = before.pool[axis];
-      if (!before.normalize_edges) return T(1);
-      return T(1) /
-             (taps_inside(slide, span.position1() + i) * taps_inside(slide, span.position2() + i));
-    };
-    T window = T(before.pool[0].size) * before.pool[1].size;
-    T scale = before.normalize_edges ? 1 : 1 / (window * window);
     V apart = v.offset || h.offset ? V(1) : differ, total_k = T(0), total_g = T(0);
     for (Index i = 0; i < v.length; ++i, cells += stride) {
       auto row = table.at(stage.variances + (v.position1() + i) * stage.in[1] + h.position1(),
                           stage.variances + (v.position2() + i) * stage.in[1] + h.position2());
-      T row_scale = scale * weight(0, v, i);
+      T row_scale = pool_share<T>(before, 0, v, i);
       for (Index j = 0; j < h.length; ++j, from += kKept) {
-        T share = row_scale * weight(1, h, j);
+        T share = row_scale * pool_share<T>(before, 1, h, j);
         V k = from[0] * share, g = infinity<T>();
         if (Ntk && stage.variances >= 0) {
           g = pooled_gap(k, row.load1(j), row.load2(j), apart);

@@ -65,6 +65,25 @@ class Units {
     call.x1 = x1, call.x2 = own_n2(call) ? x2 : x1;
   }
 
+  // The transpose of `apply`, for a call with one set of coefficients, which were `given`.
+  void pull_back(const Call& call, const T* given, const Gradients& gradients) const {
+    if (!table_.count) return;
+    for (Index i = 0; i < call.set_size; ++i) {
+      const double shift = exponent(given, i);
+      double& gradient = gradients.coefficients[i];
+      if (table_.changes()[i].squared) {  // A square of 0 may stand for one that has overflowed.
+        gradient *= static_cast<const T*>(call.coefficients)[i] ? 2 * times(given[i], shift) : 0;
+      }
+      gradient = times(gradient, shift);
+    }
+    if (rows_[kInput].unit == 0) return;
+    auto scale = [&](void* examples, Index count) {
+      T* x = static_cast<T*>(examples);
+      for (Index i = 0; x && i < count * features_; ++i) x[i] = times(x[i], -rows_[kInput].unit);
+    };
+    scale(gradients.x1, call.n1), scale(gradients.x2, own_n2(call));
+  }
+
  private:
   enum Row { kBlank, kOrdinary, kInput, kFirstStep };
   static constexpr int kAlignment = 64, kTop = std::numeric_limits<T>::max_exponent;
@@ -76,7 +95,8 @@ class Units {
 
   static Index own_n2(const Call& call) { return call.header->job == kRectangle ? call.n2 : 0; }
   static double level(double root) { return 2 * std::log2(std::fabs(root)); }
-  static T times(T x, double exponent) {
+  template <class U>
+  static U times(U x, double exponent) {
     return std::ldexp(x, int(std::fmin(std::fmax(exponent, -4.0 * kTop), 4.0 * kTop)));
   }
 
@@ -124,6 +144,20 @@ class Units {
     return *std::max_element(peaks, peaks + kRuns);
   }
 
+  // Coefficient i is multiplied by 2 to this power.
+  double exponent(const T* given, Index i) const {
+    const UnitChange& change = table_.changes()[i];
+    const UnitStep& step = table_.steps()[change.step];
+    double power = change.of_input * step.unit_power * rows_[step.unit_in].unit +
+                   change.of_output * rows_[step.unit_out].unit;
+    if (change.of_boost) {
+      double inner = inner_level(step, given) + rows_[step.source].large;
+      double boost = std::floor((-4 * (std::numeric_limits<T>::digits - 1) - inner) / 2);
+      if (boost > 0 && boost < kInfinity) power += change.of_boost * boost;
+    }
+    return power;
+  }
+
   void rescale(const T* given, T* changed, Index count) const {
     for (int s = 0; s < table_.count; ++s) {
       const UnitStep& step = table_.steps()[s];
@@ -144,14 +178,7 @@ class Units {
     for (Index i = 0; i < count; ++i) {
       const UnitChange& change = table_.changes()[i];
       const UnitStep& step = table_.steps()[change.step];
-      double exponent = change.of_input * step.unit_power * rows_[step.unit_in].unit +
-                        change.of_output * rows_[step.unit_out].unit;
-      if (change.of_boost) {
-        double inner = inner_level(step, given) + rows_[step.source].large;
-        double boost = std::floor((-4 * (std::numeric_limits<T>::digits - 1) - inner) / 2);
-        if (boost > 0 && boost < kInfinity) exponent += change.of_boost * boost;
-      }
-      T value = times(given[i], exponent), square = value * value;
+      T value = times(given[i], exponent(given, i)), square = value * value;
       // Times a blank kernel any factor gives 0, but one that has overflowed would give NaN.
       bool useless = std::isinf(square) && rows_[step.source].small == -kInfinity;
       changed[i] = !change.squared ? value : useless ? 0 : square;

@@ -121,15 +121,64 @@ Pack<T> numbers_from(Index first) {
   return numbers;
 }
 
+// Where the examples for a vector's lanes are, among tables that each hold a vector of examples.
+template <class T>
+class LanePlaces {
+  using V = Pack<T>;
+  static constexpr int kL = kLanes<T>;
+
+ public:
+  LanePlaces(const Index* examples, Index length) : length_(length) {
+    for (int lane = 0; lane < kL; ++lane) {
+      places_[lane] = examples[lane] / kL * length * kL + examples[lane] % kL;
+      in_order_ &= examples[lane] == examples[0] / kL * kL + lane;
+      alike_ &= examples[lane] == examples[0];
+    }
+  }
+
+  void gather(const V* tables, V* to) const {
+    for (Index i = 0; i < length_; ++i) {
+      const T* from = tables[i].lanes();
+      if (in_order_) {
+        to[i] = tables[places_[0] / kL + i];
+      } else if (alike_) {
+        to[i] = from[places_[0]];
+      } else {
+        NTKBATCH_UNROLL for (int lane = 0; lane < kL; ++lane) to[i].lanes()[lane] =
+            from[places_[lane]];
+      }
+    }
+  }
+
+  // The transpose of `gather`.
+  void add_back(const V* from, V* tables) const {
+    for (Index i = 0; i < length_; ++i) {
+      T* to = tables[i].lanes();
+      if (in_order_) {
+        tables[places_[0] / kL + i] += from[i];
+      } else if (alike_) {
+        to[places_[0]] += sum_of_lanes(from[i]);
+      } else {
+        for (int lane = 0; lane < kL; ++lane) to[places_[lane]] += from[i].lanes()[lane];
+      }
+    }
+  }
+
+ private:
+  Index length_, places_[kL];
+  bool in_order_ = true, alike_ = true;
+};
+
 // A call as its kernels see it: the larger set runs along the vector lanes, as the columns.
 template <class T>
 struct Sides {
   const T *rows, *columns;
   Index n_rows, n_columns, row_stride, column_stride, matrix_size;
   T *nngp, *ntk;  // null if not wanted
+  bool swapped;
 
   explicit Sides(const Call& call) {
-    bool swap = call.n1 > call.n2 && call.n2 < 4 * kLanes<T>;
+    const bool swap = swapped = call.n1 > call.n2 && call.n2 < 4 * kLanes<T>;
     rows = static_cast<const T*>(swap ? call.x2 : call.x1);
     columns = static_cast<const T*>(swap ? call.x1 : call.x2);
     n_rows = swap ? call.n2 : call.n1, n_columns = swap ? call.n1 : call.n2;

@@ -56,6 +56,8 @@ struct Formula {
   static constexpr bool kKeepsPositive = true;  // K >= 0 gives K' >= 0, which saves a Relu work
   static constexpr Sensitivity kSensitivity = kToCovariance;
   static constexpr bool kIsInlined = false;  // in every loop, which is faster and slow to compile
+  // Whether it is smooth in K, but written in the correlation, which a variance of 0 leaves open.
+  static constexpr bool kByCorrelation = false;
 
   template <class D>
   static NTKBATCH_SHARED Constants<D> prepare(const D*, const Fixed&) {

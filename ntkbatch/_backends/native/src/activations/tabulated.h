@@ -11,7 +11,7 @@ namespace {
 // many for its slope: the coefficients, and the norm of those from this group on.
 struct Tabulated : Formula {
   static constexpr char kName[] = "Tabulated";
-  static constexpr bool kKeepsPositive = false;
+  static constexpr bool kKeepsPositive = false, kByCorrelation = true;
   // The first piece is [0, 1/2], and each later one ends at twice its start.
   static constexpr int kPieces = 7, kOrders = 24;
   static constexpr int kGroup = 4;
