@@ -43,7 +43,7 @@ def _gradients(job: int, program: Program, inputs: list[Array], given: Cotangent
     coefficients = steps.coefficients(program, dtype)
 
     nngp, ntk = (*given.results, None)[:2]
-    wants_ntk = ntk is not None or (job != schedule.VARIANCES and steps.needs_distances(dtype))
+    wants_ntk = ntk is not None or (job != schedule.VARIANCES and steps.needs_distances)
     seeds = [np.zeros(0, dtype) if seed is None else seed for seed in (nngp, ntk)]
     shapes = [x.shape if moves else (0,) for x, moves in zip(flat, moving, strict=True)]
     blanks = [Blank(size, dtype) for size in (coefficients.shape, *shapes, (0,))[:3]]
