@@ -44,6 +44,8 @@ class Traits(NamedTuple):
     """If `backend` has a backward pass all the same, its rough time over that of the values."""
     transposed: "Traits | None" = None
     """Of a forward derivative: the traits of its transpose, if those are others."""
+    shortcut: str = ""
+    """A sentence on what could stand in for a kernel that would take days."""
 
     def made_portable(self, what: str) -> "Traits":
         """Those of `what`, such as "Derivatives", which only plain JAX can compute."""

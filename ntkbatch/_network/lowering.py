@@ -73,6 +73,10 @@ def choose(layer: KernelRule, sources: States, options: KernelOptions, platform:
         obstacle=source.context.obstacle,
         # Outputs of two layouts have no one mirror image, so the engine must not assume any.
         opaque=options.requirements.opaque or len(layouts) > 1,
+        shortcut=(
+            '`feature_map` and `predict.fit(..., solver="features")` approximate the kernels of '
+            "the common layers in time linear in the number of examples."
+        ),
     )
     if asked == "reference":
         return Lowering(facts, platform, sources, flattens)

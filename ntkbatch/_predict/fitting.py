@@ -12,13 +12,15 @@ from ntkbatch._core import compat
 from ntkbatch._core import get as getting
 from ntkbatch._core.types import AnyArray, Scalar
 from ntkbatch._engine.tiler import Tiler
+from ntkbatch._predict import feature_options
 from ntkbatch._predict.kernels import kernel_argument
+from ntkbatch._predict.kernels.feature_stream import FeatureOptions
 from ntkbatch._predict.kernels.source import INPUT_SHARE, Source
 from ntkbatch._predict.linalg.iteration import Stop
 from ntkbatch._predict.numerics import precision
 from ntkbatch._predict.posteriors.posterior import Posterior, posterior_of
 from ntkbatch._predict.regression import KERNEL_OF, Regression
-from ntkbatch._predict.ridge import DEFAULT_DIAG_REG
+from ntkbatch._predict.ridge import UNSET_DIAG_REG
 from ntkbatch._predict.solvers import solving, table
 from ntkbatch._predict.solvers.budget import Budget
 from ntkbatch._predict.tracing import reports
@@ -31,7 +33,7 @@ def fit(
     y: object,
     get: str | None = "ntk",
     *,
-    diag_reg: Scalar = DEFAULT_DIAG_REG,
+    diag_reg: Scalar = UNSET_DIAG_REG,
     solver: str = "auto",
     memory_limit: int | float | str | None = None,
     mesh: jax.sharding.Mesh | None = None,
@@ -41,6 +43,8 @@ def fit(
     tolerance: float | None = None,
     max_passes: int = 500,
     progress: bool | str = "auto",
+    rank: int | None = None,
+    key: jax.Array | int | None = None,
     **keywords: object,
 ) -> Posterior:
     """Trains an infinitely wide network to convergence on the mean squared error.
@@ -52,9 +56,11 @@ def fit(
         y: The labels, of shape (n, ...).
         get: "ntk" (all layers train), "nngp" (the Bayesian posterior), or "ntkgp" (the posterior
             with the NTK as prior). None is for a function that takes no `get`.
-        diag_reg: The ridge that is added to the kernel's diagonal.
+        diag_reg: The ridge that is added to the kernel's diagonal. If it is not given, "features"
+            chooses it by leave-one-out error.
         solver: "cholesky", "cg" (preconditioned conjugate gradients, which never hold the
-            kernel), or "auto" for the first if it fits.
+            kernel), or "auto" for the first if it fits. Or "features", which approximates the
+            kernel by `feature_map`, in time linear in n.
         memory_limit: As for `batch`. It covers the solver and the posterior, and their later use.
         mesh: Devices to compute the kernel on, of one process or several.
         diag_reg_absolute_scale: If false, `diag_reg` is in units of the diagonal's mean.
@@ -63,6 +69,8 @@ def fit(
         tolerance: The relative residual at which "cg" stops: 1e-3, or under `jax_enable_x64` 1e-6.
         max_passes: The most products with the kernel that "cg" may take.
         progress: As for `batch`.
+        rank: The most features that "features" uses, by default 2,048. More are more accurate.
+        key: A random key for the landmarks of "features", as for `feature_map`.
         **keywords: For `kernel_fn`, such as `compute_dtype`, `pattern` or `params`.
 
     Returns:
@@ -84,7 +92,8 @@ def fit(
     allowed, stop = table.candidates(solver), checked_stop(tolerance, max_passes)
     tiler = kernel_argument.tiler_with(kernel_fn, memory_limit, mesh, out, progress)
     training = Training.per_example(y, diag_reg, diag_reg_absolute_scale, noise)
-    regression, budget = posed(tiler, x, training, get, stop, keywords)
+    features, keywords = feature_options.checked(allowed, tiler, rank, key, diag_reg, keywords)
+    regression, budget = posed(tiler, x, training, get, stop, features, keywords)
     return posterior_of(*solving.solved(regression, training.y, allowed, budget))
 
 
@@ -94,11 +103,12 @@ def posed(
     training: Training,
     get: str | None,
     stop: Stop,
+    features: FeatureOptions | None,
     keywords: dict[str, object],
 ) -> tuple[Regression, Budget]:
     """The problem, checked and with its own copy of the inputs, and the memory for it."""
     get = _checked_get(get, tiler)
-    source = Source.checked(tiler, x, keywords, "x", training.outputs.side)
+    source = Source.checked(tiler, x, keywords, "x", training.outputs.side, reads=not features)
     if get is None and source.network is not None:
         raise ValueError('A network has two kernels, so name one: get="ntk" or "nngp".')
     if training.outputs.side != source.count:
@@ -109,10 +119,11 @@ def posed(
     if source.out is not None and compat.is_tracing():
         raise ValueError("`out=` cannot be used under `jit`, `vmap` or `grad`. Call `fit` outside.")
     budget = Budget.of(source, training.y.shape[1])
-    source, resident = _with_rounded_inputs(source, budget)
+    source, resident = _with_rounded_inputs(source, 0 if features else INPUT_SHARE * budget.limit)
     source = source.watched(KERNEL_OF[get])
-    regression = Regression(source, training.regularizer, get, training.outputs.columns, stop)
-    return regression, budget._replace(resident=resident)
+    columns = training.outputs.columns
+    regression = Regression(source, training.regularizer, get, columns, stop, features)
+    return regression, budget._replace(resident=resident, rank=features.rank if features else 0)
 
 
 def _checked_get(get: getting.Get, tiler: Tiler) -> str | None:
@@ -143,7 +154,7 @@ def checked_stop(tolerance: float | None, max_passes: int) -> Stop:
     return Stop(float(tolerance), int(max_passes))
 
 
-def _with_rounded_inputs(source: Source, budget: Budget) -> tuple[Source, int]:
+def _with_rounded_inputs(source: Source, room: float) -> tuple[Source, int]:
     """With the inputs in JAX's precision, and the bytes of them that were put on the device.
 
     They are then the same when the posterior has passed through `jit`.
@@ -151,7 +162,7 @@ def _with_rounded_inputs(source: Source, budget: Budget) -> tuple[Source, int]:
     leaves = jax.tree.leaves(source.train)
     size = sum(leaf.size * jnp.result_type(float).itemsize for leaf in leaves)
     moves = source.function is not None and source.options.mesh is None
-    moves = moves and size <= INPUT_SHARE * budget.limit
+    moves = moves and size <= room
 
     def rounded(leaf: AnyArray) -> AnyArray:
         if type(leaf) is not np.ndarray or source.function is None or leaf.dtype.kind != "f":

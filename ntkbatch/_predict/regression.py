@@ -9,6 +9,7 @@ from jax import Array
 from ntkbatch._core.node import Node
 from ntkbatch._core.types import AnyArray, Shape
 from ntkbatch._predict.kernels.example_set import ExampleSet
+from ntkbatch._predict.kernels.feature_stream import FeatureOptions
 from ntkbatch._predict.kernels.source import Name, Source
 from ntkbatch._predict.linalg import lapack
 from ntkbatch._predict.linalg.iteration import Stop
@@ -63,11 +64,19 @@ class Regression(Node):
     get: str | None
     label_shape: Shape
     stop: Stop
+    features: FeatureOptions | None
 
     def __init__(
-        self, source: Source, ridge: Ridge, get: str | None, label_shape: Shape, stop: Stop
+        self,
+        source: Source,
+        ridge: Ridge,
+        get: str | None,
+        label_shape: Shape,
+        stop: Stop,
+        features: FeatureOptions | None,
     ) -> None:
         self._set(source=source, ridge=ridge, get=get, label_shape=label_shape, stop=stop)
+        self._set(features=features)
 
     def with_source(self, source: Source) -> "Regression":
         return self._replace(source=source)

@@ -14,7 +14,13 @@ from ntkbatch._predict.numerics import host, precision
 from ntkbatch._predict.numerics.precision import Precise
 from ntkbatch._predict.tracing import reports
 
+
+class _Unset(float):
+    """A default that can be told from the same number given on purpose."""
+
+
 DEFAULT_DIAG_REG = 1e-4
+UNSET_DIAG_REG = _Unset(DEFAULT_DIAG_REG)
 # With less, the weights of a singular kernel are so large that K* w cancels to nothing in float64.
 LEAST_JITTER = 1e-9
 DOUBT_WORTH_FLOAT64, _TOLERATED_DOUBT = 2e-3, 1e-2
@@ -26,6 +32,7 @@ REMEDY = (
 FINITE_KERNEL = (
     'Check the inputs. If they are finite, the kernel overflowed: use compute_dtype="float64".'
 )
+FINITE_FEATURES = "The network overflowed: scale the inputs down, or enable `jax_enable_x64`."
 
 
 class Ridge(Node):

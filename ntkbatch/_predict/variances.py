@@ -2,10 +2,12 @@
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from jax import Array
 
 from ntkbatch._core.types import AnyArray
 from ntkbatch._predict import ridge
+from ntkbatch._predict.linalg import lapack
 from ntkbatch._predict.numerics import host
 from ntkbatch._predict.tracing import reports
 
@@ -60,3 +62,31 @@ def rounding(epsilon: float, prior: Array | float, m: Array, diagonal: AnyArray)
     spread = host.einsum("...ij,i->...j", m**2, diagonal)
     prior = host.namespace(prior, spread).broadcast_to(prior, spread.shape)
     return host.stop_gradient(_ROUNDINGS * epsilon * (prior + spread))
+
+
+def beyond_features(kernel: Array, root: Array, features: Array) -> Variances:
+    """S Sᵀ + (K - Φ Φᵀ): what features leave of the prior, and what they never held of it.
+
+    Without the second term a variance would fall to 0 far from the landmarks (Quiñonero-Candela
+    and Rasmussen 2005, "DTC"). The arguments are the matrices K, S and Φ, or the three diagonals.
+    """
+    xp, covariance = host.namespace(kernel, root), None
+    if kernel.ndim == 1:
+        prior, values = kernel, root + xp.maximum(kernel - features, 0)
+    else:
+        missing = _semi_definite(kernel - lapack.matmul(features, features.T))
+        covariance = (lapack.matmul(root, root.T) + missing).astype(kernel.dtype)
+        prior, values = kernel.diagonal(), covariance.diagonal()
+    errors = host.stop_gradient(_ROUNDINGS * jnp.finfo(kernel.dtype).eps * prior)
+    return Variances(values.astype(kernel.dtype), prior, errors, covariance)
+
+
+def _semi_definite(matrix: Array) -> Array:
+    """Without its negative eigenvalues, and scaled back to its own diagonal, where positive."""
+    xp = host.namespace(matrix)
+    values, vectors = lapack.eigh(host.stop_gradient(matrix))
+    raised = matrix - lapack.matmul(vectors * xp.minimum(values, 0)[None], vectors.T)
+    is_kept = (matrix.diagonal() > 0) & (raised.diagonal() > 0)
+    old, new = (xp.where(is_kept, x.diagonal(), 1) for x in (matrix, raised))
+    scales = xp.where(is_kept, xp.sqrt(old / new), 0)
+    return scales[:, None] * raised * scales[None]

@@ -208,6 +208,8 @@ def _fit(job: Job, resources: Resources, profiler: Profiler, strategy: str, why:
         f"{f' for each of {passes} passes' * (passes > 1)}. "
         f"Expected time: about {float(f'{seconds:.1g}'):g} s. {job.traits.reason}"
     )
+    if seconds >= timing.DAY:
+        reason += f" {job.traits.shortcut}"
     if job.obstacle:
         reason += f" It cannot be cut into tiles, because {job.obstacle}."
     plan = _plan(job, resources, strategy, tile, count, resident, scratch, reason.strip())

@@ -13,6 +13,7 @@ from ntkbatch._engine.jobs.job import COLUMNS, ROWS, Job, Tile
 from ntkbatch._engine.planning.estimate import Cost
 from ntkbatch._runtime.devices import core_count
 
+DAY = 86_400
 _COMPILE_PER_EQUATION = 2e-3
 _HOST_STEP, _DISK_STEP = 2e-4, 3e-3
 # A longer tile would hold up the progress bar, Ctrl-C and the saving of work.

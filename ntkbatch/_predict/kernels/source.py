@@ -91,11 +91,18 @@ class Source(Node):
 
     @classmethod
     def checked(
-        cls, tiler: Tiler, x: object, keywords: Mapping[str, object], name: str, labels: int
+        cls,
+        tiler: Tiler,
+        x: object,
+        keywords: Mapping[str, object],
+        name: str,
+        labels: int,
+        reads: bool = True,
     ) -> Self:
         """From a user's inputs, the argument `name`, for which there are so many `labels`.
 
-        It keeps copies of the arrays that the user may go on to change.
+        It keeps copies of the arrays that the user may go on to change, and if it `reads`,
+        of small ones on disk.
         """
         one_input = takes_one_input(tiler.function) or example_set.has_row_per_label(x, labels)
         x = arrays.as_examples(x, name, one_input)
@@ -105,7 +112,7 @@ class Source(Node):
             tiler = tiler.with_function(placement.with_own_arguments(tiler.kernel_fn))
         limit = memory.limit(tiler.options.memory_limit, (default_device(),))[0]
         given = cls(tiler, x, keywords)
-        source = placement.owned(given, INPUT_SHARE * limit)
+        source = placement.owned(given, INPUT_SHARE * limit * reads)
         source = source.replace(train=jax.tree.map(placement.unsharded, source.train))
         source._require_finite(source.train, name)
         return source
@@ -230,19 +237,19 @@ class Source(Node):
             raise KeyError(f"The keywords {unknown} were not given with the training set.")
         paired, rng = ExampleSet.taken_from(x, keywords).paired, keywords.pop("rng", None)
         missing = sorted(self.train.paired.keys() - paired.keys())
-        if missing and not _same(x, self.train.x, if_traced=False):
+        if missing and not example_set.are_same(x, self.train.x, if_traced=False):
             raise ValueError(
                 f"`{missing[0]}` was given for the training set, so give it for `{name}` too, as "
                 f"`{missing[0]}=(for_test, for_test)`, with a row for each example."
             )
         for key, value in keywords.items():
-            if not _same(value, shared.get(key)):
+            if not example_set.are_same(value, shared.get(key)):
                 raise ValueError(
                     f"`{key}` differs from the one that was given with the training set. Both "
                     "sets need the same kernel, so leave it out here."
                 )
         if self.network is not None or (
-            not isinstance(rng, tuple) and _same(rng, shared.get("rng"))
+            not isinstance(rng, tuple) and example_set.are_same(rng, shared.get("rng"))
         ):
             rng = None
         x, paired = jax.tree.map(placement.unsharded, (x, paired))
@@ -421,18 +428,4 @@ def _field(result: object, name: Name) -> Any:
     raise ValueError(
         f"`kernel_fn` must return one kernel, but returned {type(result).__name__}. End the "
         "network with a single output."
-    )
-
-
-def _same(first: object, second: object, if_traced: bool = True) -> bool:
-    def same(a: AnyArray, b: AnyArray) -> bool:
-        if a is b or reports.is_traced((a, b)):
-            return a is b or if_traced
-        if isinstance(a, jax.Array) and not isinstance(a.dtype, np.dtype):
-            return bool((a == b).all())
-        return np.array_equal(a, b) or bool(np.all(a != a) and np.all(b != b))
-
-    structure: TreeDef = jax.tree.structure(first)
-    return structure == jax.tree.structure(second) and jax.tree.all(
-        jax.tree.map(same, first, second)
     )

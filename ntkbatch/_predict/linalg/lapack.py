@@ -11,6 +11,7 @@ import importlib
 import math
 from collections.abc import Callable, Sequence
 from types import ModuleType
+from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
@@ -20,12 +21,17 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
 from ntkbatch._core import compat
+from ntkbatch._core.types import AnyArray
 from ntkbatch._predict.linalg import threads
 
 _dot = functools.partial(jnp.matmul, precision="highest")
 
 
-def matmul(a: Array, b: Array) -> Array:
+@overload
+def matmul(a: Array, b: Array) -> Array: ...
+@overload
+def matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray: ...
+def matmul(a: Any, b: Any) -> AnyArray:
     """Of two matrices. NumPy's own BLAS has other threads, which would spin against LAPACK's."""
     if not _are_numpy(a, b):
         return _dot(a, b)
@@ -33,6 +39,12 @@ def matmul(a: Array, b: Array) -> Array:
     gemm = scipy_linalg().get_blas_funcs("gemm", (a, b))
     with threads.for_work(a.size * b.shape[1]):
         return gemm(1, first, second, trans_a=flip_first, trans_b=flip_second).T
+
+
+def add_product(total: np.ndarray, scale: float, a: object, b: object, **transposes: int) -> None:
+    """total += scale a b, in float64 on the host."""
+    assert total.flags.f_contiguous
+    scipy_linalg().blas.dgemm(scale, a, b, 1, total, overwrite_c=1, **transposes)
 
 
 def cholesky(matrix: Array) -> Array:
@@ -63,7 +75,11 @@ def eigh(matrix: Array) -> tuple[Array, Array]:
     return values, vectors
 
 
-def solve_triangular(a: Array, b: Array, lower: bool, transposed: bool) -> Array:
+@overload
+def solve_triangular(a: Array, b: Array, lower: bool, transposed: bool) -> Array: ...
+@overload
+def solve_triangular(a: np.ndarray, b: np.ndarray, lower: bool, transposed: bool) -> np.ndarray: ...
+def solve_triangular(a: Any, b: Any, lower: bool, transposed: bool) -> AnyArray:
     """a⁻¹ b or a⁻ᵀ b, for the `lower` or the upper triangle of `a`."""
     if _are_numpy(a, b) and a.ndim == 2:
         (a, is_flipped), (b, on_right) = _by_columns(a), _by_columns(b)

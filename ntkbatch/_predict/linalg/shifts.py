@@ -15,7 +15,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ntkbatch._predict.linalg.lapack import scipy_linalg
+from ntkbatch._predict.linalg.lapack import add_product, scipy_linalg
+from ntkbatch._predict.linalg.triangle import Triangle
 
 
 class Solution(NamedTuple):
@@ -44,7 +45,7 @@ def _width(side: int) -> int:
 class Reduced:
     """A symmetric `matrix` plus the diagonal `noise`, and the right sides `y`."""
 
-    def __init__(self, matrix: np.ndarray, noise: np.ndarray, y: np.ndarray) -> None:
+    def __init__(self, matrix: np.ndarray | Triangle, noise: np.ndarray, y: np.ndarray) -> None:
         side, width = len(matrix), _width(len(matrix))
         self._spans = [slice(at, min(at + width, side)) for at in range(0, side, width)]
         # The upper triangle. Each block row gives way to its reflectors.
@@ -72,13 +73,33 @@ class Reduced:
         blocks = list(self._forward(factor, self._y))
         for index in reversed(range(len(blocks))):
             if index + 1 < len(blocks):
-                _add(blocks[index], -1, blocks[index + 1], factor[index + 1].left)
+                add_product(blocks[index], -1, blocks[index + 1], factor[index + 1].left)
             blocks[index] = scipy_linalg().blas.dtrsm(
                 1, factor[index].diagonal, blocks[index], side=1, lower=1
             )
         weights = self._times_q(np.asfortranarray(np.hstack(blocks)), transposed=True).T
-        log_determinant = 2 * sum(np.log(block.diagonal.diagonal()).sum() for block in factor)
-        return Solution(weights, log_determinant, self._inverse(factor) if with_diagonal else None)
+        inverse = self._inverse(factor) if with_diagonal else None
+        return Solution(weights, _log_determinant(factor), inverse)
+
+    def summary(self, shift: float) -> tuple[float, float]:
+        """The trace of yᵀ A⁻¹ y, and log |A|, for A = K + `shift` I."""
+        factor = self._factor(shift)
+        assert factor is not None
+        return sum((u**2).sum() for u in self._forward(factor, self._y)), _log_determinant(factor)
+
+    def rotated(self, rows: np.ndarray) -> np.ndarray:
+        """`rows` as `forms` takes them."""
+        return self._times_q(np.array(rows, np.float64, order="F"))
+
+    def forms(self, shift: float, rotated: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """bᵀ A⁻¹ y and bᵀ A⁻¹ b, for each row b that was `rotated`."""
+        factor = self._factor(shift)
+        assert factor is not None
+        mixed, own = np.zeros((len(rotated), len(self._y)), order="F"), np.zeros(len(rotated))
+        for z, u in zip(*(self._forward(factor, b) for b in (rotated, self._y)), strict=True):
+            add_product(mixed, 1, z, u, trans_b=1)
+            own += np.einsum("ij,ij->i", z, z)
+        return mixed, own
 
     def _eliminate(self, column: np.ndarray, rest: list[np.ndarray]) -> None:
         """Makes a block `column` triangular by H = I - V S Vᵀ, and the `rest` into Hᵀ A H."""
@@ -91,20 +112,22 @@ class Reduced:
         u, w = scipy_linalg().blas.dtrmm(1, s, v, trans_a=1), np.zeros_like(v)
         spans = [slice(v.shape[1] - r.shape[1], v.shape[1] - r.shape[1] + len(r)) for r in rest]
         for row, span in zip(rest, spans, strict=True):
-            _add(w[:, span.start :], 1, u[:, span], row)
+            add_product(w[:, span.start :], 1, u[:, span], row)
             if span.stop < v.shape[1]:
-                _add(w[:, span], 1, u[:, span.stop :], row[:, len(row) :], trans_b=1)
-        _add(w, -0.5, scipy_linalg().blas.dgemm(1, w, u, trans_b=1), v)
+                add_product(w[:, span], 1, u[:, span.stop :], row[:, len(row) :], trans_b=1)
+        add_product(w, -0.5, scipy_linalg().blas.dgemm(1, w, u, trans_b=1), v)
         first, second = (np.asfortranarray(np.vstack(pair)) for pair in ((v, w), (w, v)))
         for row, span in zip(rest, spans, strict=True):
-            _add(row, -1, first[:, span], second[:, span.start :], trans_a=1)
+            add_product(row, -1, first[:, span], second[:, span.start :], trans_a=1)
 
     def _times_q(self, b: np.ndarray, transposed: bool = False) -> np.ndarray:
         """b Q or b Qᵀ, in place."""
         for v, s in self._reflectors[:: -1 if transposed else 1]:
             part = b[:, -v.shape[1] :]
             along = scipy_linalg().blas.dgemm(1, part, v, trans_b=1)
-            _add(part, -1, scipy_linalg().blas.dtrmm(1, s, along, side=1, trans_a=transposed), v)
+            add_product(
+                part, -1, scipy_linalg().blas.dtrmm(1, s, along, side=1, trans_a=transposed), v
+            )
         return b
 
     def _factor(self, shift: float) -> list[_Block] | None:
@@ -116,7 +139,7 @@ class Reduced:
                 left = scipy_linalg().blas.dtrsm(
                     1, blocks[-1].diagonal, below, side=1, lower=1, trans_a=1
                 )
-                _add(block, -1, left, left, trans_b=1)
+                add_product(block, -1, left, left, trans_b=1)
             lower, fault = scipy_linalg().lapack.dpotrf(block, lower=1, overwrite_a=1)
             if fault:
                 return None
@@ -129,7 +152,7 @@ class Reduced:
         for (left, diagonal), span in zip(factor, self._spans, strict=True):
             block = b[:, span].copy("F")
             if solved is not None:
-                _add(block, -1, solved, left, trans_b=1)
+                add_product(block, -1, solved, left, trans_b=1)
             solved = scipy_linalg().blas.dtrsm(
                 1, diagonal, block, side=1, lower=1, trans_a=1, overwrite_b=1
             )
@@ -142,14 +165,12 @@ class Reduced:
         return np.sum([np.einsum("ij,ij->i", z, z) for z in self._forward(factor, self._q)], 0)
 
 
+def _log_determinant(factor: list[_Block]) -> float:
+    return 2 * sum(np.log(block.diagonal.diagonal()).sum() for block in factor)
+
+
 def product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """a b in float64, for an `a` of any type, which is converted a few rows at a time."""
     step, columns = _width(len(b)) * 4, np.asfortranarray(b)
     parts = (a[at : at + step].T for at in range(0, len(a), step))
     return np.vstack([scipy_linalg().blas.dgemm(1, part, columns, trans_a=1) for part in parts])
-
-
-def _add(total: np.ndarray, scale: float, a: object, b: object, **transposes: int) -> None:
-    """total += scale a b."""
-    assert total.flags.f_contiguous
-    scipy_linalg().blas.dgemm(scale, a, b, 1, total, overwrite_c=1, **transposes)

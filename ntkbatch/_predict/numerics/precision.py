@@ -106,6 +106,11 @@ def joined(array: Precise) -> AnyArray:
     return array
 
 
+def in_float64(array: Precise | np.ndarray) -> np.ndarray:
+    """On the host. It may share the memory of `array`."""
+    return np.asarray(joined(array) if isinstance(array, Double) else array, np.float64)
+
+
 def epsilon(*parts: Precise) -> float:
     """The relative size of the last digit that the coarsest of `parts` holds."""
     return max(

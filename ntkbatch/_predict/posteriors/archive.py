@@ -11,6 +11,8 @@ import numpy as np
 from ntkbatch import _storage
 from ntkbatch._engine.batch import tiler_of
 from ntkbatch._engine.tiler import Tiler
+from ntkbatch._features.feature_map import FeatureMap
+from ntkbatch._predict.kernels.feature_stream import FeatureOptions
 from ntkbatch._predict.kernels.source import Source
 from ntkbatch._predict.linalg.iteration import Stop
 from ntkbatch._predict.numerics import precision
@@ -32,6 +34,7 @@ _SAMPLES, _SAMPLE_TOLERANCE = 4, 1e-4
 
 def fields_of(regression: Regression, solver: Solver, reason: str) -> dict[str, object]:
     """A posterior but for its kernel function, under the names that files and pickles keep."""
+    features = regression.features
     return {
         "x": regression.source.train.x,
         "get": regression.get,
@@ -42,6 +45,7 @@ def fields_of(regression: Regression, solver: Solver, reason: str) -> dict[str, 
         **regression.stop._asdict(),
         "solver": solver.name,
         "reason": reason,
+        **({"rank": features.rank, "key": features.key} if features else {}),
         **solver.arrays(),
     }
 
@@ -55,6 +59,7 @@ def from_fields(source: Source, fields: Mapping[str, Any]) -> tuple[Regression, 
         fields["get"],
         tuple(fields["label_shape"]),
         Stop(fields["tolerance"], fields["max_passes"]),
+        FeatureOptions(fields["rank"], fields["key"], False) if "rank" in fields else None,
     )
     return regression, solver, fields["reason"]
 
@@ -86,7 +91,10 @@ def write(
     if source.network is not None:  # These choose how a kernel is computed, not which it is.
         keywords = {k: v for k, v in keywords.items() if k not in ("backend", "compute_dtype")}
     stored = encoded(keywords)
-    record = encoded({"network": source.network} | fields_of(regression, solver, reason))
+    fields = fields_of(regression, solver, reason)
+    if solver.feature_map is not None:
+        fields["feature_map"] = solver.feature_map._fields()
+    record = encoded({"network": source.network} | fields)
     if "x" not in record:
         raise TypeError("To be saved, `x` must be arrays in plain lists, tuples or dicts.")
     omitted = [name for name in keywords if name not in stored]
@@ -131,6 +139,10 @@ def read(
     record.setdefault("solver", "cg" if record["lower"] is None else "cholesky")  # As in 0.1.0.
     if record["solver"] not in SOLVERS:
         raise ValueError(f"{path} is from the solver {record['solver']!r}. Upgrade ntkbatch.")
+    if "feature_map" in record:
+        made = record["feature_map"], source.tiler.function, source.options.memory_limit
+        record["feature_map"] = FeatureMap._from_fields(*made)
+        record["lower"] = tuple(precision.as_floats(row, "lower") for row in record["lower"])
     return from_fields(source, record)
 
 

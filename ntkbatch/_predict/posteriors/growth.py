@@ -81,6 +81,8 @@ class Addition(NamedTuple):
         old = solver.y if isinstance(solver, Deferred) else solver.labels(regression, budget)
         y, joined = stacked(old, self.y), self._joined(regression, budget.limit)
         inputs = joined.source.resident_bytes(budget.limit)
+        if earlier is not None and not earlier.is_exact:
+            inputs += earlier.resident_bytes()
         budget = budget._replace(examples=y.shape[0], resident=inputs)
         return solving.solved(joined, y, table.successors(solver.name), budget, earlier)
 

@@ -15,6 +15,7 @@ from ntkbatch._core.node import Node
 from ntkbatch._core.types import Scalar
 from ntkbatch._engine.batch import tiler_of
 from ntkbatch._engine.tiler import Tiler
+from ntkbatch._features.feature_map import FeatureMap
 from ntkbatch._predict.attempts import Task
 from ntkbatch._predict.kernels import kernel_argument
 from ntkbatch._predict.kernels.source import Source
@@ -56,13 +57,24 @@ class Posterior(Node):
 
     @property
     def solver(self) -> str:
-        """The solver's name: "cholesky" or "cg"."""
+        """The solver's name: "cholesky", "cg" or "features"."""
         return self._solver.name
 
     @property
     def weights(self) -> Array:
-        """(K + ridge)⁻¹ y, shaped like the labels."""
+        """(K + ridge)⁻¹ y, shaped like the labels. For "features", a label for each feature."""
         return self._regression.like_labels(precision.rounded(self._solver.weights))
+
+    @property
+    def diag_reg(self) -> Array:
+        """The one that `fit` was given, or that the solver "features" chose."""
+        own = getattr(self._solver, "diag_reg", None)
+        return precision.rounded(self._regression.ridge.diag_reg if own is None else own)
+
+    @property
+    def feature_map(self) -> FeatureMap | None:
+        """For "features", the map `phi`, with `mean(x)` = `phi(x) @ weights`. Otherwise None."""
+        return getattr(self._solver, "feature_map", None)
 
     @property
     def jitter(self) -> Scalar:
@@ -106,6 +118,7 @@ class Posterior(Node):
         """The variance of each output at the inputs `x`, without noise.
 
         With the solver "cg" it takes a solve, like that of `fit`, for each few hundred inputs.
+        With "features" it includes the part of the prior that the features leave out.
 
         Returns:
             An array of shape (len(x),).
@@ -183,7 +196,7 @@ class Posterior(Node):
         The result is that of `fit` on all examples, to within rounding: a relative `diag_reg`
         follows the new mean diagonal. "cholesky" adds rows to its factor, and "cg" starts from its
         weights. It fits again only where that would be inaccurate, as after a repeated example
-        without a ridge.
+        without a ridge. "features" keeps its map and its `diag_reg`, and adds to its sums.
 
         Args:
             x_new: The new inputs, with an axis of examples even if there is one.
@@ -217,7 +230,7 @@ class Posterior(Node):
         return posterior_of(*grown)
 
     def log_marginal_likelihood(self) -> Array:
-        """log N(y | 0, K + ridge), summed over the outputs. It needs the solver "cholesky".
+        """log N(y | 0, K + ridge), summed over the outputs. The solver "cg" lacks it.
 
         Returns:
             A scalar. Higher is better.
@@ -234,7 +247,7 @@ class Posterior(Node):
     def leave_one_out_error(self) -> Array:
         """The mean squared error of predicting each label from the other examples.
 
-        It needs the solver "cholesky".
+        The solver "cg" lacks it, and "features" takes another pass over the examples.
 
         Returns:
             A scalar.

@@ -48,7 +48,8 @@ def leave_one_out_error(regression: Regression, solver: Solver) -> Array:
 
 
 def left_out_errors(regression: Regression, solver: Solver) -> Array:
-    return solver.for_scores(_budget(regression, solver)).left_out_errors()
+    budget = _budget(regression, solver)
+    return solver.for_scores(budget).left_out_errors(regression, budget)
 
 
 def _variances(regression: Regression, solver: Solver, test: ExampleSet, joint: bool) -> Variances:

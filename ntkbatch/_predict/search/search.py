@@ -17,19 +17,21 @@ from ntkbatch._engine import troubles
 from ntkbatch._engine.disk import writing
 from ntkbatch._engine.disk.fingerprint import Fingerprint
 from ntkbatch._engine.grid import Grid, GridLike
-from ntkbatch._predict import fitting
+from ntkbatch._predict import feature_options, fitting
 from ntkbatch._predict.kernels import kernel_argument
 from ntkbatch._predict.kernels.source import Source
 from ntkbatch._predict.numerics import placement, precision
 from ntkbatch._predict.regression import KERNEL_OF
-from ntkbatch._predict.ridge import DEFAULT_DIAG_REG, require_variance
+from ntkbatch._predict.ridge import UNSET_DIAG_REG, require_variance
 from ntkbatch._predict.search import journal
+from ntkbatch._predict.search.features import FeatureStudy
 from ntkbatch._predict.search.result import SearchResult
 from ntkbatch._predict.search.scoring import Metric, Score
 from ntkbatch._predict.search.study import Study, Validation
 from ntkbatch._predict.solvers import table
 from ntkbatch._predict.solvers.budget import Budget
 from ntkbatch._predict.solvers.cholesky import Cholesky
+from ntkbatch._predict.solvers.features import RIDGES
 from ntkbatch._predict.tracing import reports
 from ntkbatch._predict.training import Training
 from ntkbatch._runtime.progress import Progress
@@ -44,7 +46,7 @@ def search(
     y: object,
     get: str | None = "ntk",
     *,
-    diag_reg: ArrayLike | Sequence[float] = DEFAULT_DIAG_REG,
+    diag_reg: ArrayLike | Sequence[float] = UNSET_DIAG_REG,
     validation: Sequence[object] | None = None,
     score: str | Metric = "mse",
     memory_limit: int | float | str | None = None,
@@ -56,6 +58,8 @@ def search(
     solver: str = "auto",
     tolerance: float | None = None,
     max_passes: int = 500,
+    rank: int | None = None,
+    key: jax.Array | int | None = None,
     **keywords: object,
 ) -> SearchResult:
     """Scores `fit` for every network of a grid and every ridge, and finds the best.
@@ -69,7 +73,7 @@ def search(
         x: The training inputs.
         y: The labels, of shape (n, ...).
         get: As for `fit`.
-        diag_reg: The ridges to try.
+        diag_reg: The ridges to try. For "features" the default is 1e-8, 3e-8, ..., 10.
         validation: `(x_val, y_val)`, and then a dict of its own keywords if it has any, such as
             `pattern`. Without it, each label is predicted from all the other examples.
         score: "mse"; "accuracy"; "log_likelihood", the marginal one of the training set; or a
@@ -84,6 +88,8 @@ def search(
         solver: As for `fit`. "cg", which "auto" takes for a large set, needs `validation`.
         tolerance: As for `fit`.
         max_passes: As for `fit`.
+        rank: As for `fit`.
+        key: As for `fit`.
         **keywords: For `kernel_fn`, such as `compute_dtype`, `mask_constant` or `pattern`.
 
     Returns:
@@ -120,12 +126,21 @@ def search(
         out=None,
         progress="auto" if progress is None else progress,
     )
-    solving = {"solver": solver, "tolerance": tolerance, "max_passes": max_passes}
+    solving: dict[str, object] = {
+        "solver": solver,
+        "tolerance": tolerance,
+        "max_passes": max_passes,
+    }
     allowed, stop = table.candidates(solver), fitting.checked_stop(tolerance, max_passes)
     training = Training.per_example(y, 0.0, diag_reg_absolute_scale, noise)
-    regression, budget = fitting.posed(tiler_of(functions[0]), x, training, get, stop, keywords)
+    tiler = tiler_of(functions[0])
+    features, keywords = feature_options.checked(allowed, tiler, rank, key, diag_reg, keywords)
+    if features:
+        solving |= {"rank": rank, "key": key}
+        diag_reg = RIDGES if features.chooses_ridge else diag_reg
+    regression, budget = fitting.posed(tiler, x, training, get, stop, features, keywords)
     source = regression.source
-    labels = _in_float64(training.y).reshape(source.count, *regression.label_shape)
+    labels = precision.in_float64(training.y).reshape(source.count, *regression.label_shape)
     tested, targets = (None, labels) if validation is None else _checked(validation, source, labels)
     measure = Score.checked(score, targets, labels)
     if measure.metric is None and tested is not None:
@@ -133,9 +148,9 @@ def search(
             'score="log_likelihood" is that of the training set, and ignores `validation`.'
         )
         tested = None
-    if tested is None:
+    if tested is None and not features:
         _require_factors(allowed, budget)
-    study = Study(
+    study = (FeatureStudy if features else Study)(
         functions=functions,
         tiler_of=tiler_of,
         x=source.train.x,
@@ -144,12 +159,13 @@ def search(
         keywords=placement.owned(keywords),
         ridges=_checked_ridges(diag_reg),
         is_absolute=bool(diag_reg_absolute_scale),
-        noise=_in_float64(regression.ridge.noise),
+        noise=precision.in_float64(regression.ridge.noise),
         validation=tested,
         score=measure,
         solving=solving,
         budget=budget,
         may_factor=Cholesky in allowed,
+        regression=regression,
     )
     logger.info("Searching %d networks. %s", len(functions), study.reason)
     scores = journal.Journal(len(functions), len(study.ridges))
@@ -166,10 +182,6 @@ def search(
     return SearchResult(
         scores.scores, points, study.ridges, *ranking, study.reason, study.posterior
     )
-
-
-def _in_float64(floats: precision.Precise) -> np.ndarray:
-    return np.array(precision.joined(floats), np.float64)
 
 
 def _checked_ridges(diag_reg: object) -> list[float]:
@@ -202,7 +214,7 @@ def _checked(
             f"`validation` has {shape[0]} examples, and labels of shape {floats.shape}, but `y` "
             f"has shape {y.shape}. Give it some examples, and code its labels as `y` is coded."
         )
-    return Validation(examples.x, dict(keywords)), _in_float64(floats).reshape(shape)
+    return Validation(examples.x, dict(keywords)), precision.in_float64(floats).reshape(shape)
 
 
 def _require_factors(allowed: list[type], budget: Budget) -> None:
@@ -228,4 +240,6 @@ def _fingerprint(study: Study) -> Fingerprint:
         "score": (study.score.name, *(f"{value:.5g}" for value in study.score.samples)),
         "solver": (study.may_factor, study.solving["tolerance"], study.solving["max_passes"]),
     }
+    if features := study.regression.features:
+        settings["features"] = features.rank, features.key
     return Fingerprint.of(bounds, (), (len(sources),)).extended(settings)

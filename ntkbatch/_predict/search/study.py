@@ -22,7 +22,7 @@ from ntkbatch._predict.kernels.example_set import ExampleSet
 from ntkbatch._predict.kernels.source import Source, require_matrix
 from ntkbatch._predict.linalg import shifts, threads
 from ntkbatch._predict.posteriors.posterior import Posterior, left_out_errors
-from ntkbatch._predict.regression import KERNEL_OF
+from ntkbatch._predict.regression import KERNEL_OF, Regression
 from ntkbatch._predict.search.scoring import Score
 from ntkbatch._predict.solvers.budget import FACTORING_SHARE, Budget
 from ntkbatch._runtime import processes
@@ -64,6 +64,8 @@ class Study:
     """The options of `fit` that choose and stop its solver."""
     budget: Budget
     may_factor: bool
+    regression: Regression
+    """That of the first network, without a ridge."""
 
     def source(self, point: int) -> Source:
         return Source(self.tiler_of(self.functions[point]), self.x, self.keywords)

@@ -24,6 +24,8 @@ class Budget(NamedTuple):
     """Bytes that are on the device already, and count against the limit."""
     least_tile: int = 0
     """What the kernel function is known to need for one pair of examples."""
+    rank: int = 0
+    """The most features, for the solver that has them."""
 
     @classmethod
     def of(cls, source: Source, columns: int = 1) -> Self:

@@ -178,7 +178,7 @@ class Cholesky(Solver):
         assert self.log_likelihood is not None
         return self.log_likelihood
 
-    def left_out_errors(self) -> Array:
+    def left_out_errors(self, regression: Regression, budget: Budget) -> Array:
         return factor.left_out_errors(self.lower, self.weights)
 
 

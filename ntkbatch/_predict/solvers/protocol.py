@@ -8,6 +8,7 @@ from jax import Array
 
 from ntkbatch._core.node import Node
 from ntkbatch._core.types import AnyArray, Scalar
+from ntkbatch._features.feature_map import FeatureMap
 from ntkbatch._predict.kernels.example_set import ExampleSet
 from ntkbatch._predict.numerics.precision import Double, Precise
 from ntkbatch._predict.regression import Regression
@@ -59,10 +60,13 @@ class Solver(Node, abc.ABC):
     """Whether it solves with the kernel itself. Only then may "auto" choose it."""
 
     weights: Precise
-    """(K + ridge)⁻¹ y, with a column for each output."""
+    """(K + ridge)⁻¹ y, or those of the features, with a column for each output."""
     jitter: Scalar
     y: Precise | None = None
     """The labels, which files of format 1 lack."""
+    diag_reg: Precise | None = None
+    """The one that it used, if it may choose that."""
+    feature_map: FeatureMap | None = None
     residual: Array | None = None
     passes: Array | None = None
 
@@ -130,7 +134,7 @@ class Solver(Node, abc.ABC):
     def log_marginal_likelihood(self) -> Array:
         self.refuse("The log marginal likelihood")
 
-    def left_out_errors(self) -> Array:
+    def left_out_errors(self, regression: Regression, budget: Budget) -> Array:
         """Each label less its prediction from the other examples, with a row for each."""
         self.refuse("The leave-one-out error")
 
@@ -138,5 +142,6 @@ class Solver(Node, abc.ABC):
     def refuse(cls, score: str) -> NoReturn:
         raise ValueError(
             f"{score} needs the direct solver, and this posterior is from {cls.name!r}. Fit "
-            'with solver="cholesky", on a part of the examples if all of them don\'t fit.'
+            'with solver="cholesky", on a part of the examples if all of them don\'t fit, or '
+            'approximately with solver="features".'
         )

@@ -4,11 +4,13 @@ from ntkbatch._core.spelling import suggestion
 from ntkbatch._predict.solvers.budget import Budget
 from ntkbatch._predict.solvers.cholesky import Cholesky
 from ntkbatch._predict.solvers.conjugate_gradients import ConjugateGradients
+from ntkbatch._predict.solvers.features import Features
 from ntkbatch._predict.solvers.protocol import Solver
 
 SOLVERS: dict[str, type[Solver]] = {
     Cholesky.name: Cholesky,
     ConjugateGradients.name: ConjugateGradients,
+    Features.name: Features,
 }
 """The first exact one that fits is the choice of "auto"."""
 _ALIASES = {"direct": Cholesky.name}

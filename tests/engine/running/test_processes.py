@@ -68,6 +68,13 @@ options = dict(diag_reg=1, diag_reg_absolute_scale=True, solver="cg", tolerance=
 for where in ({"out": folder + "/resumed.zarr"}, {"mesh": mesh, "memory_limit": limit}):
     posterior = nb.predict.fit(kernel_fn, x, y, **options, **where)
     assert_close(posterior.weights, np.linalg.solve(mlp_ntk(x) + np.eye(14), y), 1e-4)
+options |= dict(solver="features", rank=16, mesh=mesh)
+approximate = nb.predict.fit(kernel_fn, x, y, **options)
+assert_close(approximate.mean(x), posterior.mean(x), 1e-3, 1)
+assert_close(approximate.variance(x[:5] + 1), posterior.variance(x[:5] + 1), 1e-2)
+del options["diag_reg"]
+ridges = [nb.predict.fit(kernel_fn, x, x, **options | {"mesh": m}).diag_reg for m in (mesh, None)]
+assert_close(*ridges, 1e-4)
 posterior.save(f"{folder}/posterior{rank}.npz")
 np.save(f"{folder}/mean{rank}.npy", posterior.mean(x[:5] + 1))
 """
