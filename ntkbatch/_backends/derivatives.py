@@ -87,10 +87,14 @@ def tangents_of(
         pairs = zip(pick(moving, args[:count]), args[count:], strict=True)
         return forms.reversible(*substitute(moving, [pin(dx, x) for x, dx in pairs], args[:count]))
 
-    args = compat.vary_together([*operands, *pick(moving, tangents)])
+    args = compat.vary_together([*operands, *_nonzero(tangents)])
     if forms.reversible is None:
         return slopes(*args)
     return _bind(slopes, Forms(slopes, shifted), _types_of(results), args)
+
+
+def _nonzero(tangents: Sequence[Tangent]) -> list[Array]:
+    return [tangent for tangent in tangents if not isinstance(tangent, ad.Zero)]
 
 
 def _types_of(values: Sequence[Array | jax.core.ShapedArray]) -> _Types:
@@ -156,7 +160,7 @@ def _transposed(
         return run
 
     portable, own = forms.changed(pulled_back)
-    results = _bind(own or portable, Forms(portable), types, [*fixed, *pick(used, cotangents)])
+    results = _bind(own or portable, Forms(portable), types, [*fixed, *_nonzero(cotangents)])
     return merge(linear, results, [None] * len(operands))
 
 

@@ -14,6 +14,7 @@ from ntkbatch._backends.derivatives import Forms, gradients_of, reversible
 from ntkbatch._backends.native.backend import NativeBackend
 from ntkbatch._backends.protocol import Backend, Cotangents, Workload
 from ntkbatch._backends.xla.backend import XlaBackend
+from ntkbatch._core.types import TreeDef
 from ntkbatch._program import structure
 from ntkbatch._program.ops import Program
 
@@ -66,7 +67,7 @@ def kernels(
     results = _everywhere(
         own,
         lambda b: functools.partial(b.kernels, ntk=ntk, platform=platform),
-        own.backward and own.backward.kernels,
+        own.backward.kernels if own.backward else None,
         program,
         x1,
         x2,
@@ -80,7 +81,7 @@ def variances(program: Program, x: Array, *, backend: str, platform: str) -> Arr
     return _everywhere(
         own,
         lambda b: functools.partial(b.variances, platform=platform),
-        own.backward and own.backward.variances,
+        own.backward.variances if own.backward else None,
         program,
         x,
     )[0]
@@ -94,6 +95,7 @@ def _everywhere(
     *inputs: Array | None,
 ) -> list[Array]:
     """The arrays that a backend's method gives. The portable one does what it cannot do itself."""
+    tree: TreeDef
     operands, tree = jax.tree.flatten((program, *inputs))
     is_tabulated = bool(structure.tables(program))
 

@@ -104,7 +104,7 @@ def choose(layer: KernelRule, sources: States, options: KernelOptions, platform:
         backend=backend.name + suffix,
         reason=reason,
         portable_backend=None if backend.portable else dispatch.PORTABLE.name + suffix,
-        backward_cost=backend.backward and backend.backward.cost,
+        backward_cost=backend.backward.cost if backend.backward else None,
     )
     if spatial or not suffix:  # Otherwise the reference rules take most of the time.
         seconds, lanes = backend.speed(program, workload)

@@ -13,6 +13,7 @@ from ntkbatch._backends.native.call import OnCpu
 from ntkbatch._backends.native.ffi_call import Blank
 from ntkbatch._backends.protocol import Cotangents
 from ntkbatch._core.selection import pick
+from ntkbatch._core.types import TreeDef
 from ntkbatch._program import ops
 from ntkbatch._program.ops import Program
 
@@ -34,6 +35,7 @@ class NativeBackward:
 
 
 def _gradients(job: int, program: Program, inputs: list[Array], given: Cotangents) -> list[Array]:
+    tree: TreeDef
     leaves, tree = jax.tree.flatten(program)
     if any(len(x) == 0 for x in inputs):
         return [jnp.zeros_like(x) for x in pick(given.moving, [*leaves, *inputs])]

@@ -133,7 +133,7 @@ class ElementwiseNumerical(UserDefined):
         return -(-2 * self.deg // hermite_table.GROUP) * hermite_table.GROUP
 
     @property
-    def _functions(self) -> tuple[Function, Function]:
+    def _fn_and_slope(self) -> tuple[Function, Function]:
         return self.fn, self.df or _slope(self.fn)
 
     def _expectations(self, pair: Pair) -> tuple[Array, Array]:
@@ -158,7 +158,7 @@ class ElementwiseNumerical(UserDefined):
             power, square = jnp.ones_like(cosine), cosine**_TERMS_AT_ONCE
             for bit in range((len(matrix) - 1).bit_length()):
                 power, square = jnp.where(group >> bit & 1, power * square, power), square**2
-            sums = [0.0, 0.0]
+            sums = [jnp.zeros_like(cosine)] * 2
             for k in reversed(range(_TERMS_AT_ONCE)):
                 sums = [t * cosine + a[k] * b[k] for t, (a, b) in zip(sums, sides, strict=True)]
             return [total * power for total in sums]
@@ -166,13 +166,13 @@ class ElementwiseNumerical(UserDefined):
         def add(sums: list[Array], group: tuple[Array, list[list[Array]]]) -> tuple[list, None]:
             return jax.tree.map(jnp.add, sums, terms(*group)), None
 
-        sides = [[coefficients(f, s) for s in (s1, s2)] for f in self._functions]
+        sides = [[coefficients(f, s) for s in (s1, s2)] for f in self._fn_and_slope]
         zeros = vary_like([jnp.zeros_like(cosine)] * 2, (cosine, sides))
         groups = np.arange(len(matrix), dtype=np.int32), sides
         return lax.scan(jax.checkpoint(add, prevent_cse=False), zeros, groups, reverse=True)[0]
 
     def _double_sum(self, pair: Pair, s1: Array, s2: Array) -> list[Array]:
-        dtype, functions = pair.cov.dtype, self._functions
+        dtype, functions = pair.cov.dtype, self._fn_and_slope
         along, across = s2 * pair.cosine, s2 * pair.sine
 
         def terms(node: Array) -> list[Array]:
@@ -209,7 +209,7 @@ class ElementwiseNumerical(UserDefined):
 
     def _tabulated(self) -> ops.Compiled | str:
         def both(points: Array) -> Array:
-            return jnp.stack([_each(f, points).astype(points.dtype) for f in self._functions])
+            return jnp.stack([_each(f, points).astype(points.dtype) for f in self._fn_and_slope])
 
         count = self._terms
         with compat.outside_transforms(), compat.enable_x64(True):

@@ -114,7 +114,8 @@ def _fraction(root: Array, n: Array | np.ndarray, depth: int) -> Array:
     def deeper(tail: Array, k: Array) -> tuple[Array, None]:
         return k * (order + k - 1) / (x + order + 2 * k - tail), None
 
-    tail = lax.scan(deeper, 0 * (x + order), np.arange(depth, 0, -1, dtype=x.dtype))[0]
+    levels = jnp.asarray(np.arange(depth, 0, -1, dtype=x.dtype))
+    tail = lax.scan(deeper, 0 * (x + order), levels)[0]
     return math.sqrt(0.5) * root / (x + order - tail)
 
 
