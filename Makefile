@@ -4,7 +4,7 @@ VENV ?= .venv
 PEER ?= .venv-peer
 GPU_SECONDS ?= 570
 BIN := $(VENV)/bin
-NATIVE := CMakeLists.txt $(wildcard ntkbatch/_backends/*/src/*)
+NATIVE := CMakeLists.txt $(shell find ntkbatch/_backends/*/src -type f)
 
 .PHONY: demo test lint docs notebooks bench bench-engine bench-predict bench-search bench-empirical
 .PHONY: cuda test-gpu bench-gpu
