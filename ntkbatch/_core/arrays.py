@@ -98,6 +98,12 @@ def as_examples(tree: object, name: str, one_input: bool = False) -> PyTree:
     return jax.tree.map(lambda leaf: _as_numbers(leaf, name), tree, is_leaf=_is_list_of_numbers)
 
 
+def second_set(x2: object) -> object:
+    """`x2`, or None if it has None for each of several inputs."""
+    is_absent = isinstance(x2, list | tuple) and x2 and all(second_set(x) is None for x in x2)
+    return None if is_absent else x2
+
+
 def _as_numbers(value: object, name: str) -> Any:
     try:
         if isinstance(value, list | tuple) and value and not _is_list_of_numbers(value):

@@ -105,7 +105,7 @@ def monte_carlo_kernel_fn(
             keywords = Sets(*rows.stacked(x1, x2), kwargs).first.tree()[1]
             x1, x2 = rows.stacked(x1, x2) if takes_rows(x1, keywords) else (x1, x2)
         x1 = arrays.as_examples(x1, "x1")
-        x2 = None if x2 is None else arrays.as_examples(x2, "x2")
+        x2 = None if arrays.second_set(x2) is None else arrays.as_examples(x2, "x2")
         if not jax.tree.leaves(x1):
             raise TypeError("The kernel function needs its first set of examples, `x1`.")
 

@@ -12,6 +12,7 @@ from ntkbatch._engine.jobs import transfer
 def stacked(x1: object, x2: object) -> tuple[object, object]:
     """Both sets, each as one array."""
     first = arrays.as_examples(x1, "x1", one_input=True)
+    x2 = arrays.second_set(x2)
     return first, None if x2 is None else arrays.as_examples(x2, "x2", one_input=True)
 
 

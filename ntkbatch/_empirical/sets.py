@@ -33,7 +33,7 @@ class Sets(Node):
         """A tile is told its `rows`: another keyword may happen to be as long as its side."""
         if x1 is None:
             raise TypeError("The kernel function needs its first set of examples, `x1`.")
-        alone = x2 is None
+        alone = arrays.second_set(x2) is None
         x1 = arrays.as_examples(x1, "x1")
         x2 = x1 if alone else arrays.as_examples(x2, "x2")
         if rows is None:

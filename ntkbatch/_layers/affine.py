@@ -89,20 +89,20 @@ class Affine(Unary):
     def _forward(self, params: Params, x: Array) -> Array:
         W, b = params
         assert W is not None
-        if (b is None) != (self.b_std is None):
+        standard = self.parameterization == "standard"
+        if b is not None and self.b_std is None and not standard:
             raise ValueError(
-                f"{self!r} got params {'without' if b is None else 'with'} a bias. Pass the "
-                "params that this network's init_fn returned."
+                f"{self!r} got params with a bias, but has no `b_std` to scale it by. Give it "
+                "one, or pass None for the bias."
             )
         dtype = jnp.result_type(W, x)
-        standard = self.parameterization == "standard"
         scale = self.s[0] ** -0.5 if standard else self.W_std / math.sqrt(self._fan_in(x.shape))
         # The weights take the scale, so that a GPU cannot fold it into the convolution call.
         W = scale * jnp.asarray(W, dtype)
         y = self._product(W, x.astype(W.dtype))
-        if b is None or self.b_std is None:
+        if b is None:
             return y
-        return y + (b if standard else self.b_std * b)
+        return y + (b if standard or self.b_std is None else self.b_std * b)
 
     def _describe(self, k: KernelState, who: str) -> Changes:
         return {"is_gaussian": True, "origin": who, "weights": frozenset([Draw(who)])}

@@ -15,7 +15,7 @@ Without it, and with the "IDENTITY" mechanism, for <,> the sum over pairs of pos
 
 import enum
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -88,8 +88,8 @@ class GlobalSelfAttention(Axial):
         attention_mechanism: "SOFTMAX", "IDENTITY", "ABS" or "RELU".
         pos_emb_type: "NONE", "SUM" or "CONCAT".
         pos_emb_p_norm: The p in d = sum over axes of `|position - position'|^p`.
-        pos_emb_decay_fn: The embeddings' covariance as a function of d, for kernels only. None
-            makes them independent.
+        pos_emb_decay_fn: The embeddings' covariance as a function of d. None makes them
+            independent. The finite layer needs it to be positive semi-definite.
         n_chan_pos_emb: The embeddings' channels. None means as many as the input's.
         W_pos_emb_std: The embeddings' standard deviation.
         val_pos_emb: Whether values see the embeddings, as queries and keys do.
@@ -225,12 +225,11 @@ class GlobalSelfAttention(Axial):
 
         plain = embedded = rows(x)
         if table is not None:
-            if self.pos_emb_decay_fn is not None:
-                raise NotImplementedError(
-                    f"{who} has a `pos_emb_decay_fn`, which only its kernel_fn supports. Leave it "
-                    "out for the finite network."
-                )
             table = self.W_pos_emb_std * rows(table)
+            if self.pos_emb_decay_fn is not None:
+                spatial = [x.shape[axis] for axis in self._spatial_axes(x.ndim)]
+                covariances = _by_side(self._decay(spatial, table.dtype), len(spatial))
+                table = jnp.einsum("pq,nqc->npc", _root(covariances, who), table)
             table = jnp.broadcast_to(table, (*plain.shape[:2], table.shape[-1]))
             summed = self.pos_emb_type == "SUM"
             embedded = plain + table if summed else jnp.concatenate([plain, table], -1)
@@ -262,17 +261,21 @@ class GlobalSelfAttention(Axial):
             k.require_square(who)
         return {"is_gaussian": True, "origin": who, "weights": frozenset([Draw(who)])}
 
-    def _embedded(self, k: KernelState) -> KernelState:
-        """The kernel of the input joined with the embeddings."""
-        if self.pos_emb_type == "NONE":
-            return k
-        grid = np.indices([side for side in k.spatial for _ in range(2)], k.nngp.dtype)
+    def _decay(self, spatial: Sequence[int], dtype: np.dtype) -> Array:
+        """The covariance of unit embeddings, with the spatial axes in pairs."""
+        grid = np.indices([side for side in spatial for _ in range(2)], dtype)
         distance = (np.abs(grid[::2] - grid[1::2]) ** self.pos_emb_p_norm).sum(0)
         if self.pos_emb_decay_fn is None:
             table: AnyArray = (grid[::2] == grid[1::2]).all(0)
         else:
             table = self.pos_emb_decay_fn(jnp.asarray(distance))
-        table = jnp.broadcast_to(jnp.asarray(table, k.nngp.dtype), distance.shape)
+        return jnp.broadcast_to(jnp.asarray(table, dtype), distance.shape)
+
+    def _embedded(self, k: KernelState) -> KernelState:
+        """The kernel of the input joined with the embeddings."""
+        if self.pos_emb_type == "NONE":
+            return k
+        table = self._decay(k.spatial, k.nngp.dtype)
         own = added = 1.0
         if self.pos_emb_type == "CONCAT":
             width, extra = k.shape1[k.channel_axis], self._embedding_width(k.shape1)
@@ -329,6 +332,20 @@ class GlobalSelfAttention(Axial):
             through_keys = a * (inner(A["ntk"], v) + inner(a, V["ntk"]))
             mixed["ntk"] = (4 * a + A["ntk"]) * inner(a, v) + through_keys
         return {name: (self.W_query_std * self.W_key_std) ** 2 * m for name, m in mixed.items()}
+
+
+def _root(matrix: Array, who: str) -> Array:
+    """The Cholesky factor. A slow decay is singular to within rounding, and gets that much more."""
+    rounding = len(matrix) * jnp.finfo(matrix.dtype).eps * jnp.abs(matrix).sum(0).max()
+    is_definite = jnp.isfinite(jnp.linalg.cholesky(lax.stop_gradient(matrix))).all()
+    jitter = jnp.where(is_definite, 0, rounding + jnp.finfo(matrix.dtype).tiny)
+    root = jnp.linalg.cholesky(matrix + jitter * jnp.eye(len(matrix), dtype=matrix.dtype))
+    if not isinstance(root, jax.core.Tracer) and not jnp.isfinite(root).all():
+        raise ValueError(
+            f"The `pos_emb_decay_fn` of {who} gives a matrix that is not positive semi-definite, "
+            "so no embeddings have it as their covariance. Use one such as `jnp.exp(-d)`."
+        )
+    return root
 
 
 def _sides_first(lead: int, count: int) -> list[int]:

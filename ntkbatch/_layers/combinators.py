@@ -13,7 +13,7 @@ from ntkbatch._core.types import PyTree
 from ntkbatch._layers.custom import Custom, is_triple
 from ntkbatch._network import masks
 from ntkbatch._network.kernel_fn import KernelFn
-from ntkbatch._network.layer import Layer, Shapes
+from ntkbatch._network.layer import Layer, Shapes, method_of
 from ntkbatch._network.masks import Inputs
 from ntkbatch._network.requirements import Requirements
 from ntkbatch._network.rule import KernelRule
@@ -189,7 +189,8 @@ def as_layer(value: object, place: str) -> Layer:
         raise TypeError(f"{place} is the class {value.__name__}. Call it: {value.__name__}(...).")
     if isinstance(value, list | tuple) and len(value) == 3 and is_triple(value):
         layer = value[2].layer if isinstance(value[2], KernelFn) else None
-        if isinstance(layer, Layer) and tuple(value[:2]) == (layer._init_fn, layer._apply_fn):
+        methods = tuple(map(method_of, value[:2]))
+        if isinstance(layer, Layer) and methods == (layer._init_fn, layer._apply_fn):
             return layer  # One of ours, unpacked and packed again.
         return Custom(*value)
     hint = " Unpack a list of layers with `*`." if isinstance(value, list | tuple) else ""

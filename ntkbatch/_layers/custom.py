@@ -93,7 +93,13 @@ class Custom(Layer):
         diagonal = self._requirements().diagonal
 
         def state(k: Kernel) -> KernelState:
-            dry = inputs.describe_kernel(k, source=f"The Kernel that {who} returned")
+            try:
+                dry = inputs.describe_kernel(k, source=f"The Kernel that {who} returned")
+            except ValueError as error:
+                if not _is_readout(k, given[0]):
+                    raise
+                flaw = f"{error} Or reduce `cov1` and `cov2` as `nngp` is, or make it the last."
+                return KernelState(**k.asdict(), origin=who, context=context, flaw=flaw)
             return input_state.from_kernel(dry, k, given[0].nngp.dtype, True).replace(
                 origin=who,
                 weights=own if has_params and k.is_gaussian else inherited,
@@ -130,6 +136,12 @@ class Custom(Layer):
         with contextlib.suppress(Exception):
             jax.eval_shape(finite, jax.ShapeDtypeStruct((2,), np.uint32), x)
         return shapes, has_params
+
+
+def _is_readout(k: Kernel, before: Kernel) -> bool:
+    """Whether `nngp` and `ntk` alike lost spatial axes. At a network's end nothing else counts."""
+    shape, old = np.shape(k.nngp), before.nngp.shape
+    return shape[:2] == old[:2] and len(shape) < len(old) and np.shape(k.ntk) in ((), shape)
 
 
 def _size(n: int) -> int:

@@ -81,6 +81,8 @@ class FanIn(Layer):
         def each(name: str) -> list[Any]:
             return [getattr(k, name) for k in states]
 
+        for k in states:
+            k.require_no_flaw(who)
         static: Changes = {
             name: self._shape(each(name), who, name) for name in ("shape1", "shape2")
         }

@@ -89,6 +89,7 @@ def evaluate(
 
     def finish(k: KernelState) -> Kernel:
         k = k.pinned() if k.cov1 is not None else k
+        k = k.with_diagonal_spatial() if options.cuts_diagonal and not k.flaw else k
         unasked = [name for name in (*MATRICES, "x1_is_x2") if name not in options.fields]
         return Kernel(**k.asdict()).replace(**dict.fromkeys(unasked + ["cov2", "mask2"] * alone))
 

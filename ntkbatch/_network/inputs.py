@@ -41,7 +41,7 @@ def checked(x1: object, x2: object, one_input: bool) -> tuple[Examples, Examples
     """The inputs as matching trees of arrays, or a tree of kernels and None."""
     if isinstance(x2, str) or (isinstance(x2, list | tuple) and x2 and isinstance(x2[0], str)):
         raise TypeError(f"`x2` is {x2!r}. `get` comes third: write `kernel_fn(x1, None, {x2!r})`.")
-    x1 = adopted(x1)
+    x1, x2 = adopted(x1), arrays.second_set(x2)
     if not leaves(x1):
         raise TypeError(f"`x1` must be an array, a Kernel, or a list of either, but is {x1!r}.")
     if any(map(is_kernel, leaves((x1, x2)))):
@@ -148,7 +148,7 @@ def _describe_arrays(shape1: Shape, shape2: Shape, options: KernelOptions) -> Ke
         is_reversed=False,
         is_input=False,
         diagonal_batch=not needs.full_batch if diagonal_batch is None else diagonal_batch,
-        diagonal_spatial=diagonal_spatial,
+        diagonal_spatial=diagonal_spatial and not options.cuts_diagonal,
         shape1=tuple(shape1),
         shape2=tuple(shape2),
         batch_axis=batch,
@@ -156,6 +156,7 @@ def _describe_arrays(shape1: Shape, shape2: Shape, options: KernelOptions) -> Ke
         weights=frozenset([RAW]),
         has_means=True,
         is_fixed=True,
+        overrides_axes=needs.overrides_axes,
         program=() if example1 == example2 else "x1 and x2 have different spatial sizes",
     )
 

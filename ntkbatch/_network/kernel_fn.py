@@ -65,8 +65,9 @@ class KernelFn(KernelFunction):
                 layer), or "auto".
             compute_dtype: "float64" or "float32". Without `jax_enable_x64`, a result computed in
                 float64 is rounded to float32 at the end.
-            **kwargs: `batch_axis` and `channel_axis` of the inputs, for layers that name none; and
-                keywords for layers of your own. Any other is refused, but for an unused `rng`.
+            **kwargs: `batch_axis` and `channel_axis` of the inputs, for layers that name none or
+                keep the default; and keywords for layers of your own. Any other is refused, but
+                for an unused `rng`.
 
         Returns:
             For each output of the network, what `get` names. A kernel has the shape (n1, n2),

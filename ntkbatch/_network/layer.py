@@ -2,15 +2,15 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, ClassVar, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from ntkbatch._core import arrays
-from ntkbatch._core.spelling import check_keywords
+from ntkbatch._core.spelling import check_keywords, check_near_misses
 from ntkbatch._core.types import PyTree, Shape
 from ntkbatch._network import options
 from ntkbatch._network.kernel_fn import KernelFn
@@ -29,6 +29,8 @@ class Layer(KernelRule):
 
     __slots__ = ("_functions",)  # Outside `__dict__`, so no part of the pytree.
     _functions: tuple[InitFn, ApplyFn, KernelFn]
+    _retired: ClassVar[tuple[str, ...]] = ()
+    """Keywords of older releases of neural-tangents, which it accepts to no effect."""
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
@@ -67,7 +69,8 @@ class Layer(KernelRule):
         mask_constant: float | None = None,
         **kwargs: object,
     ) -> Inputs:
-        options.check_names("apply_fn", kwargs, ("mask_constant", "pattern", "rng"), self)
+        known = "mask_constant", "pattern", "rng"
+        options.check_names("apply_fn", kwargs, known, self, _refuse_near_misses)
         examples = arrays.as_examples(inputs, "inputs", self._nesting(None) == 0)
         examples = jax.tree.map(_loaded, examples)
         keywords = kwargs | {"mask_constant": options.checked_mask_constant(mask_constant)}
@@ -77,7 +80,8 @@ class Layer(KernelRule):
         if not hasattr(self, "_functions"):
             # They refer to a copy: a cycle would keep tracers and programs until a collection.
             twin = self._replace()
-            object.__setattr__(self, "_functions", (twin._init_fn, twin._apply_fn, KernelFn(twin)))
+            finite = (_named(method, self._name) for method in (twin._init_fn, twin._apply_fn))
+            object.__setattr__(self, "_functions", (*finite, KernelFn(twin)))
         return self._functions[index]
 
     def __iter__(self) -> Iterator[Any]:
@@ -100,6 +104,26 @@ class Layer(KernelRule):
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
+def _refuse_near_misses(who: str, given: Collection[str], known: Collection[str]) -> None:
+    """Others pass, since training loops give such keywords as `train=` to any model."""
+    words = {name.partition("_")[0] for name in known}
+    check_keywords(who, [name for name in given if name.partition("_")[0] in words], known)
+    check_near_misses(who, given, known)
+
+
+def _named(method: Callable[..., object], name: str) -> Callable[..., object]:
+    function = functools.partial(method)
+    vars(function)["__name__"] = name
+    return function
+
+
+def method_of(function: object) -> object:
+    """The method behind a layer's `init_fn` or `apply_fn`. Any other function stays as it is."""
+    if isinstance(function, functools.partial) and not (function.args or function.keywords):
+        return function.func
+    return function
+
+
 def _loaded(x: object) -> Array:
     """Integers stay so, for a user's embedding, unless JAX's would wrap around."""
     array = arrays.in_memory(x)
@@ -116,6 +140,7 @@ def _with_suggestions(init: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(init)
     def checked(self: Layer, *args: object, **kwargs: object) -> None:
+        kwargs = {name: value for name, value in kwargs.items() if name not in self._retired}
         check_keywords(type(self).__name__, kwargs, known)
         init(self, *args, **kwargs)
 

@@ -63,7 +63,9 @@ def choose(layer: KernelRule, sources: States, options: KernelOptions, platform:
     source.context.needs_means |= options.requirements.foreign and options.requirements.centres
     if source.context.needs_means:  # No backend gives them.
         readouts = {n: each for n, each in readouts.items() if each[0].has_mean_zero}
-    layouts = {k.diagonal_spatial for k in jax.tree.leaves(outputs) if k.spatial}
+    layouts = {
+        k.diagonal_spatial or options.cuts_diagonal for k in jax.tree.leaves(outputs) if k.spatial
+    }
     facts = Traits(
         backend="reference",
         reason="The reference rules were asked for.",

@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import numbers
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import NamedTuple, Self
 
 import jax
@@ -13,7 +13,7 @@ from ntkbatch._backends import dispatch
 from ntkbatch._core import arguments
 from ntkbatch._core import get as getting
 from ntkbatch._core.spelling import check_keywords, suggestion
-from ntkbatch._network.requirements import Requirements
+from ntkbatch._network.requirements import DEFAULT_AXES, Bool, Requirements
 from ntkbatch._network.rule import KernelRule, requirements_of
 from ntkbatch._network.state import Keywords
 
@@ -43,11 +43,9 @@ class KernelOptions(NamedTuple):
     def checked(cls, layer: KernelRule, get: object, given: Keywords) -> Self:
         check_names("kernel_fn", given, _NAMES, layer)
         given, requirements = dict(given), requirements_of(layer)
-        if (axis := given.pop("batch_axis", None)) is not None:
-            requirements = requirements._replace(batch_axis=arguments.integer("batch_axis", axis))
-        if (axis := given.pop("channel_axis", None)) is not None:
-            axis = arguments.integer("channel_axis", axis)
-            requirements = requirements._replace(channel_axis=axis)
+        for name in DEFAULT_AXES:
+            if (axis := given.pop(name, None)) is not None:
+                requirements = requirements.with_axis(name, arguments.integer(name, axis))
         if (backend := given.pop("backend", "auto")) not in BACKEND_NAMES:
             raise ValueError(
                 f"{backend!r} is not a backend. {suggestion(str(backend), BACKEND_NAMES)}"
@@ -76,6 +74,12 @@ class KernelOptions(NamedTuple):
     def ntk(self) -> bool:
         return "ntk" in self.fields
 
+    @property
+    def cuts_diagonal(self) -> bool:
+        """Whether only equal positions are asked for, of a network that starts by pooling."""
+        needs = self.requirements.diagonal
+        return bool(self.diagonal_spatial) and needs is not None and needs.input == Bool.MAYBE
+
     def outline(self) -> Self:
         """With as much of the keywords as a dry run reads: which of their parts are None."""
         pattern, constant = (self.keywords[name] for name in ("pattern", "mask_constant"))
@@ -101,12 +105,16 @@ class KernelOptions(NamedTuple):
 
 
 def check_names(
-    who: str, given: Collection[str], known: Collection[str], layer: KernelRule
+    who: str,
+    given: Collection[str],
+    known: Collection[str],
+    layer: KernelRule,
+    check: Callable[[str, Collection[str], Collection[str]], None] = check_keywords,
 ) -> None:
-    """Refuses a keyword that no layer can take. A user's own layer may take any."""
+    """Runs `check` on the keywords that no layer can take. A user's own layer may take any."""
     unknown = [name for name in given if name not in known and name not in _passed.get()]
     if unknown and not requirements_of(layer).foreign:
-        check_keywords(who, unknown, known)
+        check(who, unknown, known)
 
 
 @contextlib.contextmanager

@@ -57,6 +57,7 @@ class Diagonal:
 
 
 ALL_PAIRS = Diagonal(Bool.NO, Bool.NO)
+DEFAULT_AXES = {"batch_axis": 0, "channel_axis": -1}
 
 
 class Requirements(NamedTuple):
@@ -76,6 +77,15 @@ class Requirements(NamedTuple):
     """Whether its kernel rule is the user's, and so may take any keyword and not be traceable."""
     centres: bool = False
     """Whether it subtracts its input's mean."""
+    overrides_axes: bool = False
+    """Whether the call named an axis in place of the network's default one."""
+
+    def with_axis(self, name: str, axis: int) -> "Requirements":
+        """With the "batch_axis" or the "channel_axis" that a call names."""
+        overrides = self.overrides_axes or getattr(self, name) == DEFAULT_AXES[name] != axis
+        if name == "batch_axis":
+            return self._replace(batch_axis=axis, overrides_axes=overrides)
+        return self._replace(channel_axis=axis, overrides_axes=overrides)
 
     def then(self, later: "Requirements") -> "Requirements":
         """The needs of two layers in series: the earlier one decides."""

@@ -63,6 +63,7 @@ class KernelRule(Node):
         return ()
 
     def _check_layout(self, k: KernelState, who: str) -> None:
+        k.require_no_flaw(who)
         needs = self._requirements()
         for name in ("batch_axis", "channel_axis"):
             wanted, found = getattr(needs, name), getattr(k, name)

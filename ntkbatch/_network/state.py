@@ -76,6 +76,8 @@ class KernelState(Kernel):
         has_means: Whether they are known.
         is_fixed: Whether the outputs are a function of the data alone, and so equal their means.
         uncorrelated: Whether unequal positions are known to have covariance zero.
+        overrides_axes: Whether its axes hold for a layer that was left with the default ones.
+        flaw: Why no layer can follow, if none can.
         who: The layer at work, for error messages.
         coefficients: What a layer with weights uses in place of its own, if the kernel has a unit.
         program: In a dry run, the operations that lead here from the input, or a clause that
@@ -91,6 +93,8 @@ class KernelState(Kernel):
     has_means: bool = False
     is_fixed: bool = False
     uncorrelated: bool = False
+    overrides_axes: bool = False
+    flaw: str | None = None
     who: str = ""
     coefficients: ops.Affine | None = None
     context: Context = dataclasses.field(default_factory=Context)
@@ -137,6 +141,10 @@ class KernelState(Kernel):
         """Whether x1 and x2 have the same spatial sizes."""
         return all(self.shape1[axis] == self.shape2[axis] for axis in covariance.spatial_axes(self))
 
+    def require_no_flaw(self, who: str) -> None:
+        if self.flaw is not None:
+            raise ValueError(f"{who} cannot follow {self.origin}. {self.flaw}")
+
     def require_square(self, who: str) -> None:
         if not self.is_square:
             raise ValueError(
@@ -157,6 +165,13 @@ class KernelState(Kernel):
             for shape in (self.shape1, self.shape2)
         ]
         return list(zip(means, masks, strict=True))
+
+    def with_diagonal_spatial(self) -> Self:
+        """With only the pairs of equal positions."""
+        if self.diagonal_spatial or not self.spatial:
+            return self
+        cut = self.map(lambda matrix: spatial_diagonal(matrix, len(self.spatial)))
+        return cut.replace(diagonal_spatial=True)
 
     def with_examples_mixed(self) -> Self:
         """After a linear map of the batch axis: only equal sets still have identical outputs."""

@@ -1,6 +1,6 @@
 """The base of most layers: those from one array to one array."""
 
-from typing import cast
+from typing import Self, cast
 
 import jax.numpy as jnp
 from jax import Array
@@ -10,7 +10,7 @@ from ntkbatch._core.types import Shape
 from ntkbatch._network import masks
 from ntkbatch._network.layer import Layer, Params, Shapes
 from ntkbatch._network.masks import Inputs
-from ntkbatch._network.requirements import Bool
+from ntkbatch._network.requirements import DEFAULT_AXES, Bool
 from ntkbatch._network.state import (
     RAW,
     Changes,
@@ -80,8 +80,19 @@ class Unary(Layer):
         )
 
     def _kernel_in_units(self, items: ScaledStates, place: str) -> ScaledStates:
-        output = self._rescaled(items, place) if isinstance(items, Scaled) else None
+        output = self._for(items.k)._rescaled(items, place) if isinstance(items, Scaled) else None
         return output or super()._kernel_in_units(items, place)
+
+    def _for(self, k: KernelState) -> Self:
+        """With the axes of `k` in place of default ones, if the call's keywords override those."""
+        if not k.overrides_axes or k.batch_axis is None:
+            return self
+        axes = {
+            name: getattr(k, name)
+            for name, default in DEFAULT_AXES.items()
+            if vars(self).get(name) == default and getattr(k, name) != default % len(k.shape1)
+        }
+        return self._replace(**axes) if axes else self
 
     def _init(self, rng: Array, shape: Shapes, place: str) -> tuple[Shapes, Params]:
         who = self._at(place)
@@ -116,6 +127,8 @@ class Unary(Layer):
                 f"{who} follows {k.origin}, which sums over the batch axis, and a kernel needs "
                 "one. Make that the last layer."
             )
+        if (adapted := self._for(k)) is not self:
+            return adapted._kernel(k, place)
         shapes = {name: self._checked_shape(getattr(k, name), who) for name in ("shape1", "shape2")}
         self._check_layout(k, who)
         static = self._describe(k, who) | shapes

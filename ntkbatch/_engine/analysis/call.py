@@ -178,6 +178,7 @@ def split(
     """
     kwargs = dict(kwargs)
     (x1, x2), names = _take_data(args, kwargs, data_names)
+    x2 = arrays.second_set(x2)
     own = kernel = pairwise = None
     if isinstance(function, KernelFunction):
         own, names = function._packed(x1, x2, *args[2:], **kwargs), (None, None)

@@ -19,6 +19,8 @@ from ntkbatch._program.pair import Pair
 
 
 class Activation(Unary):
+    _retired = ("do_backprop",)
+
     def _function(self, x: Array) -> Array:
         raise NotImplementedError
 

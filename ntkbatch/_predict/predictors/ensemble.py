@@ -18,6 +18,7 @@ from ntkbatch._predict.attempts import Task
 from ntkbatch._predict.kernels import kernel_argument
 from ntkbatch._predict.kernels.example_set import ExampleSet
 from ntkbatch._predict.kernels.source import Name, Source
+from ntkbatch._predict.kernels.unpaired import Unpaired
 from ntkbatch._predict.linalg import factor
 from ntkbatch._predict.numerics import precision
 from ntkbatch._predict.numerics.precision import Double, Precise
@@ -88,7 +89,10 @@ def gradient_descent_mse_ensemble(
     training = Training(y_train, trace_axes, Ridge.checked(diag_reg, diag_reg_absolute_scale))
     count = (*training.outputs.rows, 0)[0]
     source = Source.checked(tiler, x_train, kernel_fn_train_train_kwargs, "x_train", count)
-    if training.outputs.rows[:1] != (source.count,):
+    traces_examples = 0 in training.outputs.traced and training.outputs.shape[0] == source.count
+    if traces_examples and source.network is None:
+        source = Unpaired.of(source)
+    elif training.outputs.rows[:1] != (source.count,):
         raise ValueError(
             f"`y_train` has shape {training.outputs.shape}, but `x_train` has {source.count} "
             "examples. Give one label for each, along an axis that is not in `trace_axes`."
