@@ -44,6 +44,12 @@ def integer(name: str, value: Any) -> int:
         ) from None
 
 
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"`{name}` must be True or False, but is {value!r}.")
+    return bool(value)
+
+
 def positive(name: str, value: object) -> int:
     number = integer(name, value)
     if number < 1:

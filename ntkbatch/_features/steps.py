@@ -316,7 +316,7 @@ def _taps(array: Array, window: ops.Window | None) -> Iterator[Array]:
         mode = "wrap" if window.padding == "CIRCULAR" and array.size else "constant"
         array = at_run_time(jnp.pad(array, margins, mode))
     spans = [(window.places(i, n) - 1) * window.strides[i] + 1 for i, n in enumerate(spatial)]
-    for start in itertools.product(*map(range, window.shape)):
+    for start in itertools.product(*map(window.taps, range(len(spatial)))):
         end = len(array), *map(sum, zip(start, spans, strict=True)), array.shape[-1]
         yield lax.slice(array, (0, *start, 0), end, (1, *window.strides, 1))
 

@@ -6,6 +6,7 @@ matching offsets (Conv), the NNGP K and the NTK T become
     K' = w^2 A(K) + b^2
     T' = w^2 A(T) + K'                            "ntk" parameterization
     T' = w^2 A(T) + (N / s[0]) A(K) + 1           "standard"; without the 1 if there is no bias
+    T' = w^2 A(T)                                 in either, if the layer is not trainable
 
 See Jacot et al. (arXiv:1806.07572), Novak et al. (arXiv:1810.05148) for convolutions, and
 Sohl-Dickstein et al. (arXiv:2001.07301) for "standard".
@@ -42,9 +43,15 @@ class Affine(Unary):
     b_std: Scalar | None
     parameterization: str
     s: tuple[int, ...]
+    trainable: bool = True
 
     def _set_scales(
-        self, W_std: Scalar, b_std: Scalar | None, parameterization: str, s: Sequence[int]
+        self,
+        W_std: Scalar,
+        b_std: Scalar | None,
+        parameterization: str,
+        s: Sequence[int],
+        trainable: bool,
     ) -> None:
         name = str(parameterization).lower()
         if name not in _PARAMETERIZATIONS:
@@ -59,6 +66,8 @@ class Affine(Unary):
             parameterization=name,
             s=s,
         )
+        if not arguments.flag("trainable", trainable):
+            self._set(trainable=False)
 
     def _fan_in(self, shape: Shape) -> int:
         raise NotImplementedError
@@ -87,7 +96,7 @@ class Affine(Unary):
         return W, b * self.b_std if standard else b
 
     def _forward(self, params: Params, x: Array) -> Array:
-        W, b = params
+        W, b = params if self.trainable else lax.stop_gradient(params)
         assert W is not None
         standard = self.parameterization == "standard"
         if b is not None and self.b_std is None and not standard:
@@ -109,6 +118,8 @@ class Affine(Unary):
 
     def _roots(self, k: KernelState) -> ops.Weights:
         w, b = self.W_std, 0.0 if self.b_std is None else self.b_std
+        if not self.trainable:
+            return ops.Weights(w, b, 0.0, 0.0, self._window())
         if self.parameterization == "ntk":
             return ops.Weights(w, b, w, b, self._window())
         gain = math.sqrt(self._fan_in(k.shape1) / self.s[0])
@@ -152,6 +163,8 @@ class Dense(Affine):
         channel_axis: The axis that the weights act on.
         parameterization: "ntk" or "standard".
         s: Under "standard", how many times wider than declared the input and the output are.
+        trainable: If False, the weights and biases are left out of the NTK, and `apply_fn` gives
+            them no gradient.
 
     Returns:
         A layer whose params are `(W, b)`, with None for `b` if `b_std` is.
@@ -174,8 +187,10 @@ class Dense(Affine):
         channel_axis: int = -1,
         parameterization: str = "ntk",
         s: tuple[int, int] = (1, 1),
+        *,
+        trainable: bool = True,
     ) -> None:
-        self._set_scales(W_std, b_std, parameterization, s)
+        self._set_scales(W_std, b_std, parameterization, s, trainable)
         self._set(
             out_dim=arguments.positive("out_dim", out_dim),
             batch_axis=arguments.integer("batch_axis", batch_axis),
@@ -208,13 +223,17 @@ class Conv(Affine):
         out_chan: Output channels of the finite network.
         filter_shape: The filter's size along each spatial axis, in the order of the weights' axes.
         strides: The step along each, in the same order. None means 1.
-        padding: "VALID", "SAME" (zeros) or "CIRCULAR".
+        padding: "VALID", "SAME" (zeros), "CIRCULAR", or "CAUSAL": zeros before the start alone, so
+            that an output reads no later position.
         W_std: Standard deviation of the weights, before the division by sqrt(fan-in).
         b_std: Standard deviation of the biases, or None for no biases.
         dimension_numbers: Layouts of the input, weights and output. The default is
             ("NHWC", "HWIO", "NHWC") or its like in other dimensions.
         parameterization: "ntk" or "standard".
         s: Under "standard", how many times wider than declared the input and the output are.
+        dilation: How far apart the filter's entries are along each axis. None means 1.
+        trainable: If False, the weights and biases are left out of the NTK, and `apply_fn` gives
+            them no gradient.
 
     Returns:
         A layer whose params are `(W, b)`, with None for `b` if `b_std` is.
@@ -229,6 +248,7 @@ class Conv(Affine):
     strides: Shape | None
     padding: str
     dimension_numbers: tuple[str, str, str] | None
+    dilation: Shape | None = None
 
     def __init__(
         self,
@@ -241,13 +261,24 @@ class Conv(Affine):
         dimension_numbers: tuple[str, str, str] | None = None,
         parameterization: str = "ntk",
         s: tuple[int, int] = (1, 1),
+        *,
+        dilation: Sequence[int] | None = None,
+        trainable: bool = True,
     ) -> None:
-        self._set_scales(W_std, b_std, parameterization, s)
+        self._set_scales(W_std, b_std, parameterization, s, trainable)
         self._set(
             out_chan=arguments.positive("out_chan", out_chan),
-            **windows.window_arguments("filter_shape", filter_shape, strides, padding),
+            **windows.window_arguments(
+                "filter_shape", filter_shape, strides, padding, may_be_causal=True
+            ),
         )
+        if dilation := windows.steps("dilation", dilation, "filter_shape", self.filter_shape):
+            self._set(dilation=dilation)
         self._set(dimension_numbers=_checked_layouts(dimension_numbers, len(self.filter_shape)))
+        self._check_window()
+
+    def _check_window(self) -> None:
+        """Raises if a subclass has no rule for this window."""
 
     def _layouts(self) -> tuple[str, str, str]:
         if self.dimension_numbers is not None:
@@ -265,7 +296,8 @@ class Conv(Affine):
         source, weights, _ = self._spatial_letters()
         order = [weights.index(letter) for letter in source]
         shape, strides = (tuple(v[i] for i in order) for v in (self.filter_shape, self._strides()))
-        return ops.Window(shape, strides, self.padding)
+        dilation = self.dilation and tuple(self.dilation[i] for i in order)
+        return ops.Window(shape, strides, self.padding, dilation)
 
     def _requirements(self) -> Requirements:
         source, _, target = self._layouts()
@@ -306,13 +338,14 @@ class Conv(Affine):
         )
 
     def _product(self, W: Array, x: Array) -> Array:
-        x, padding = self._wrapped(x)
-        layouts = self._layouts()
-        return lax.conv_general_dilated(x, W, self._strides(), padding, dimension_numbers=layouts)
+        x, padding = self._padded(x)
+        return lax.conv_general_dilated(
+            x, W, self._strides(), padding, None, self.dilation, self._layouts()
+        )
 
-    def _wrapped(self, x: Array) -> tuple[Array, str]:
-        """`x` with its circular padding, and the padding that is left to do."""
-        if self.padding != "CIRCULAR":
+    def _padded(self, x: Array) -> tuple[Array, str]:
+        """`x` with the padding that `lax` has no name for, and the padding that is left to do."""
+        if self.padding in ("VALID", "SAME"):
             return x, self.padding
         for i, axis in enumerate(self._source_axes()):
             x = windows.pad(x, self._window(), i, [axis])

@@ -13,7 +13,7 @@ from ntkbatch._program import ops
 
 class ConvTranspose(Conv):
     """A transposed convolution: `Conv`'s rule, on an input with `strides - 1` zeros put between
-    its positions. The arguments are `Conv`'s.
+    its positions. The arguments are `Conv`'s, with no `dilation` and no "CAUSAL" padding.
 
     An output is hidden if any input that reaches it, other than by wrapping around, is.
 
@@ -24,6 +24,13 @@ class ConvTranspose(Conv):
         >>> stax.ConvTranspose(4, (3,), (2,), "SAME").init_fn(jax.random.key(0), (-1, 8, 3))[0]
         (-1, 16, 4)
     """
+
+    def _check_window(self) -> None:
+        if self.padding == "CAUSAL" or any(apart > 1 for apart in self.dilation or ()):
+            raise ValueError(
+                "ConvTranspose takes neither a `dilation` nor padding='CAUSAL'. Leave them out, or "
+                "give them to a Conv after it."
+            )
 
     def _places(self, spatial: Shape, who: str) -> Shape:
         window = self._window()
@@ -89,9 +96,9 @@ class ConvLocal(Conv):
         return tuple(sizes[c] for c in weights), tuple(sizes[c] for c in target)
 
     def _product(self, W: Array, x: Array) -> Array:
-        x, padding = self._wrapped(x)
+        x, padding = self._padded(x)
         return lax.conv_general_dilated_local(
-            x, W, self._strides(), padding, self.filter_shape, dimension_numbers=self._layouts()
+            x, W, self._strides(), padding, self.filter_shape, None, self.dilation, self._layouts()
         )
 
     def _describe(self, k: KernelState, who: str) -> Changes:

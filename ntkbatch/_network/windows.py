@@ -17,6 +17,8 @@ from ntkbatch._program.ops import Window
 class Padding(enum.Enum):
     """What a window sees beyond the edge: the other side, zeros, or it stays inside.
 
+    `CAUSAL` puts all the zeros first, so that no output of a convolution reads a later position.
+
     Example:
         >>> stax.Conv(1, (3,), padding=stax.Padding.SAME)
         Conv(1, (3,), padding='SAME')
@@ -25,19 +27,31 @@ class Padding(enum.Enum):
     CIRCULAR = "CIRCULAR"
     SAME = "SAME"
     VALID = "VALID"
+    CAUSAL = "CAUSAL"
 
 
 def window_arguments(
-    name: str, shape: object, strides: object, padding: object
+    name: str, shape: object, strides: object, padding: object, *, may_be_causal: bool = False
 ) -> dict[str, object]:
     """A layer's three window arguments, checked. `name` is that of the first."""
     shape = arguments.sizes(name, shape)
-    if strides is not None:
-        strides = arguments.sizes("strides", strides)
-        if len(strides) != len(shape):
-            raise ValueError(f"`strides`, {strides}, needs an entry for each of `{name}`, {shape}.")
+    strides = steps("strides", strides, name, shape)
     padding = arguments.choice("padding", padding, Padding)
+    if padding == "CAUSAL" and not may_be_causal:
+        raise ValueError(
+            "Only Conv and ConvLocal take padding='CAUSAL'. Use 'VALID', 'SAME' or 'CIRCULAR'."
+        )
     return {name: shape, "strides": strides, "padding": padding}
+
+
+def steps(name: str, values: object, shape_name: str, shape: Shape) -> Shape | None:
+    """Strides or a dilation, checked: None, or a positive integer for each axis of a window."""
+    if values is None:
+        return None
+    values = arguments.sizes(name, values)
+    if len(values) != len(shape):
+        raise ValueError(f"`{name}`, {values}, needs an entry for each of `{shape_name}`, {shape}.")
+    return values
 
 
 def output_sizes(window: Window, sizes: Shape, who: str) -> Shape:
@@ -47,10 +61,12 @@ def output_sizes(window: Window, sizes: Shape, who: str) -> Shape:
             f"{who} has the window {window.shape}, but its input's spatial axes are {sizes}. Give "
             "the window one entry for each, and the input a batch and a channel axis besides."
         )
-    if window.padding == "VALID" and any(map(operator.gt, window.shape, sizes)):
+    spans = tuple(map(window.span, range(len(sizes))))
+    if window.padding == "VALID" and any(map(operator.gt, spans, sizes)):
+        dilated = "" if spans == window.shape else f", dilated to {spans}"
         raise ValueError(
-            f"{who} has the window {window.shape}, which doesn't fit in its input's spatial axes, "
-            f"{sizes}. Use a smaller window, a larger input, or padding='SAME'."
+            f"{who} has the window {window.shape}{dilated}, which doesn't fit in its input's "
+            f"spatial axes, {sizes}. Use a smaller window, a larger input, or padding='SAME'."
         )
     return tuple(window.places(i, size) for i, size in enumerate(sizes))
 
@@ -66,12 +82,10 @@ def pad(x: Array, window: Window, i: int, axes: Sequence[int]) -> Array:
 
 
 def centres(x: Array, window: Window, axes: Sequence[int]) -> Array:
-    """The entry of `x` under the middle of the window, at each of its places."""
+    """The entry of `x` under the window's anchor, at each of its places."""
     for i, axis in enumerate(axes):
-        size, stride = x.shape[axis], window.strides[i]
-        start = (window.shape[i] - 1) // 2 - window.margins(i, size)[0]
-        stop = start + (window.places(i, size) - 1) * stride + 1
-        x = lax.slice_in_dim(x, start, stop, stride, axis)
+        anchors = window.anchors(i, x.shape[axis])
+        x = lax.slice_in_dim(x, anchors.start, anchors.stop, anchors.step, axis)
     return x
 
 
@@ -114,7 +128,7 @@ def window_sum(x: Array, window: Window, i: int, axes: Sequence[int]) -> Array:
         limits[axis] = (window.places(i, x.shape[axis]) - 1) * stride + 1
     x = pad(x, window, i, axes)
     # With axes of sizes m and n merged into one, a step along both is a step of n + 1.
-    step = 1 if len(axes) == 1 else x.shape[axes[-1]] + 1
+    step = window.taps(i).step * (1 if len(axes) == 1 else x.shape[axes[-1]] + 1)
     parts = x.shape[:first], x.shape[first:end], x.shape[end:]
     total = lax.reduce_window(
         x.reshape([math.prod(part) for part in parts]),

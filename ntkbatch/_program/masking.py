@@ -1,6 +1,6 @@
 """Rewrites a program for inputs with hidden positions.
 
-A window hides an output if it has a hidden centre, so the mask at any step is a slice of the
+A window hides an output if it has a hidden anchor, so the mask at any step is a slice of the
 input's. Hidden entries need to be zero only where a step mixes positions, and a `Mask` goes before
 each such step. Its factors are found once for each example, and travel as a channel of the input.
 """
@@ -47,11 +47,10 @@ class Plane(NamedTuple):
         return factors * (factors.shape[1] / count) ** self.power
 
     def after(self, window: ops.Window) -> "Plane":
-        def centres(i: int, positions: range) -> range:
-            first = (window.shape[i] - 1) // 2 - window.margins(i, len(positions))[0]
-            return positions[first :: window.strides[i]][: window.places(i, len(positions))]
-
-        views = (tuple(centres(*axis) for axis in enumerate(view)) for view in self.views)
+        views = (
+            tuple(axis[window.anchors(i, len(axis))] for i, axis in enumerate(view))
+            for view in self.views
+        )
         return self._replace(views=frozenset(views))
 
 

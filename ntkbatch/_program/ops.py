@@ -20,22 +20,48 @@ class Window(NamedTuple):
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    padding: str  # "VALID", "SAME" or "CIRCULAR"
+    padding: str  # "VALID", "SAME", "CIRCULAR" or "CAUSAL"
+    dilation: tuple[int, ...] | None = None
+    """How far apart its entries are. None means 1. A pool has neither this nor "CAUSAL"."""
+
+    @property
+    def pads_with_zeros(self) -> bool:
+        return self.padding in ("SAME", "CAUSAL")
+
+    def taps(self, i: int) -> range:
+        """How far each entry along its `i`-th axis is from the first."""
+        apart = self.dilation[i] if self.dilation and self.shape[i] > 1 else 1
+        return range(0, (self.shape[i] - 1) * apart + 1, apart)
+
+    def span(self, i: int) -> int:
+        """How many positions it stretches over along that axis."""
+        return self.taps(i).stop
 
     def places(self, i: int, length: int) -> int:
         """How many times it stops along its `i`-th axis, on an input of this length."""
-        room = length - self.shape[i] if self.padding == "VALID" else length - 1
+        room = length - self.span(i) if self.padding == "VALID" else length - 1
         return room // self.strides[i] + 1
 
     def margins(self, i: int, length: int) -> tuple[int, int]:
         """The padding before and after. An odd entry goes at the end."""
-        total = max((self.places(i, length) - 1) * self.strides[i] + self.shape[i] - length, 0)
+        if self.padding == "CAUSAL":
+            return self.span(i) - 1, 0
+        total = max((self.places(i, length) - 1) * self.strides[i] + self.span(i) - length, 0)
         return total // 2, total - total // 2
+
+    def anchors(self, i: int, length: int) -> slice:
+        """The positions whose masks its outputs take: under its middle, or its end if causal."""
+        middle = (self.span(i) - 1) // 2 - self.margins(i, length)[0]
+        first = 0 if self.padding == "CAUSAL" else middle
+        return slice(
+            first, first + (self.places(i, length) - 1) * self.strides[i] + 1, self.strides[i]
+        )
 
     def taps_inside(self, i: int, length: int) -> np.ndarray:
         """At each of those places, how many of its entries are not padding."""
         starts = np.arange(self.places(i, length)) * self.strides[i] - self.margins(i, length)[0]
-        return np.minimum(starts + self.shape[i], length) - np.maximum(starts, 0)
+        read = np.add.outer(starts, self.taps(i))
+        return ((read >= 0) & (read < length)).sum(1)
 
 
 class Op(Node):

@@ -67,6 +67,12 @@ def flattens_first(program: Program) -> bool:
     return False
 
 
+def dilates(program: Program) -> bool:
+    """Whether any of its windows skips positions."""
+    windows = [op.window for op in walk(program) if isinstance(op, ops.Affine) and op.window]
+    return any(w.span(i) > side for w in windows for i, side in enumerate(w.shape))
+
+
 def tables(program: Program) -> tuple[bytes, ...]:
     """What its compiled activations read. Those follow a user's function, if that changes."""
     forms = (op.rule._compiled for op in walk(program) if isinstance(op, ops.Pointwise))

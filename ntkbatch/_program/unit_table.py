@@ -164,12 +164,13 @@ class Table:
 
 def _padding_loss(window: ops.Window | None, spatial: Shape) -> int:
     """The level of the least share of the variance that zero padding keeps, layer after layer."""
-    if window is None or window.padding != "SAME":
+    if window is None or not window.pads_with_zeros:
         return 0
     share = 1.0
     for i, length in enumerate(spatial):
         before, after = window.margins(i, length)
         # A lopsided window moves the variance off the edge; a centred one only spreads it.
-        offsets = range(-before, after + 1) if before == after else [0]
-        share *= sum(max(length - abs(offset), 0) for offset in offsets) / length / window.shape[i]
+        offsets = range(-before, after + 1, window.taps(i).step) if before == after else [0]
+        kept = sum(max(length - abs(offset), 0) for offset in offsets)
+        share *= max(kept, 1) / length / window.shape[i]  # A dilated one may miss the input.
     return math.floor(LEVEL * math.log2(share))

@@ -13,10 +13,12 @@ from ntkbatch import stax
 from ntkbatch._core import compat
 
 PADDINGS = st.sampled_from(["SAME", "VALID", "CIRCULAR"])
+CONV_PADDINGS = PADDINGS | st.just("CAUSAL")
 
 
-def after(spatial, shape, strides, padding):
-    lengths = [n - k + 1 if padding == "VALID" else n for n, k in zip(spatial, shape, strict=True)]
+def after(spatial, shape, strides, padding, dilation=None):
+    axes = zip(spatial, shape, dilation or [1] * len(shape), strict=True)
+    lengths = [n - (k - 1) * apart if padding == "VALID" else n for n, k, apart in axes]
     return tuple(-(-n // stride) for n, stride in zip(lengths, strides, strict=True))
 
 
@@ -32,18 +34,32 @@ def networks(draw):
     zero_weights = draw(st.sampled_from([0, 0, 0.25]))
     biases = draw(st.sampled_from([[None, 0.0, 1.0], [None, 0.0], [0.0]]))
 
+    frozen, dilates = draw(st.sampled_from([0, 0, 0.4])), draw(st.booleans())
+
     def scales():
         b_std = draw(st.sampled_from(biases))
         return {
             "W_std": random.uniform(0.7, 1.7) * (random.random() > zero_weights),
             "b_std": b_std and random.uniform(0.05, 0.7),
             "parameterization": parameterization,
+            "trainable": random.random() > frozen,
         }
 
     def window(spatial, paddings=PADDINGS, most_stride=2):
         padding = draw(paddings)
         shape = tuple(draw(st.integers(1, min(n, 4))) for n in spatial)
         return shape, tuple(draw(st.integers(1, most_stride)) for _ in spatial), padding
+
+    def conv_window(spatial, paddings=CONV_PADDINGS, most_stride=2):
+        """The same, and then a dilation. Unless it is VALID, it may be wider than the image."""
+        shape, strides, padding = window(spatial, paddings, most_stride)
+        axes = zip(spatial, shape, strict=True)
+        most = [(n - 1) // (k - 1) if padding == "VALID" and k > 1 else 4 for n, k in axes]
+        dilation = tuple(draw(st.integers(1, n)) for n in most) if dilates else None
+        return shape, strides, padding, dilation
+
+    def conv(shape, strides, padding, dilation):
+        return stax.Conv(3, shape, strides, padding, dilation=dilation, **scales())
 
     regularized = draw(st.booleans())
 
@@ -65,11 +81,11 @@ def networks(draw):
     def affine(spatial, *options):
         if not spatial or draw(st.integers(0, 5)) == 5:
             return stax.Dense(3, **scales()), spatial
-        chosen = window(spatial, *options)
-        return stax.Conv(3, *chosen, **scales()), after(spatial, *chosen)
+        chosen = conv_window(spatial, *options)
+        return conv(*chosen), after(spatial, *chosen)
 
     def keeping(spatial):
-        return affine(spatial, st.sampled_from(["SAME", "CIRCULAR"]), 1)[0]
+        return affine(spatial, st.sampled_from(["SAME", "CIRCULAR", "CAUSAL"]), 1)[0]
 
     def block(spatial, nested=False):
         """A block that keeps the shape, and takes and gives Gaussian values."""
@@ -90,12 +106,12 @@ def networks(draw):
             for _ in range(draw(st.integers(1, 3))):
                 layers.append(jax.tree.map(lambda v: v * random.uniform(0.9, 1.1), repeated))
             continue
-        chosen = window(spatial)
+        chosen = window(spatial) if kind == "p" else conv_window(spatial)
         if kind == "p":
             layers.append(stax.AvgPool(*chosen, normalize_edges=draw(st.booleans())))
         else:
-            branch = stax.serial(activation(spatial), stax.Conv(3, *chosen, **scales()))
-            shortcut = stax.Conv(3, *chosen, **scales())
+            branch = stax.serial(activation(spatial), conv(*chosen))
+            shortcut = conv(*chosen)
             layers.append(branch if kind == "c" else residual(branch, shortcut))
         spatial = after(spatial, *chosen)
     layers.append(activation(spatial))

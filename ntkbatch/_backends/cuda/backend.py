@@ -46,6 +46,8 @@ class CudaBackend:
             return str(error).replace("native kernels", "CUDA kernels")
         if work.dense:
             return "The CUDA kernels leave a network with no convolution or pool to XLA's products."
+        if structure.dilates(program):
+            return "The CUDA kernels have no dilated convolution."
         if structure.pools(program) and max(work.spatial) > _LONGEST_POOLED_SIDE:
             return f"The CUDA kernels pool axes of up to {_LONGEST_POOLED_SIDE:,} positions."
         return trial.failure(found)

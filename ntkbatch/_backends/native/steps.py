@@ -25,7 +25,7 @@ class UnsupportedError(Exception):
 
 
 class Slide(NamedTuple):
-    """A sliding window along one axis. Output i reads `size` inputs from i * stride - before."""
+    """A sliding window along one axis, as `src/call.h` describes it."""
 
     inputs: int
     outputs: int
@@ -33,10 +33,12 @@ class Slide(NamedTuple):
     stride: int = 1
     before: int = 0
     wraps: bool = False
+    dilation: int = 1
 
     @property
     def pads(self) -> bool:
-        return (self.outputs - 1) * self.stride + self.size > self.inputs
+        last = (self.outputs - 1) * self.stride + (self.size - 1) * self.dilation
+        return self.before > 0 or last >= self.inputs
 
 
 def slides(window: ops.Window | None, sizes: Shape) -> tuple[Slide, ...]:
@@ -48,7 +50,8 @@ def slides(window: ops.Window | None, sizes: Shape) -> tuple[Slide, ...]:
         n, size, stride = sizes[axis], window.shape[axis], window.strides[axis]
         before, after = window.margins(axis, n)
         wraps = window.padding == "CIRCULAR" and before + after > 0
-        result[axis] = Slide(n, window.places(axis, n), size, stride, before, wraps)
+        dilation = window.taps(axis).step
+        result[axis] = Slide(n, window.places(axis, n), size, stride, before, wraps, dilation)
     return tuple(result)
 
 
@@ -239,7 +242,7 @@ class Reader:
     def _step(self, value: Value, window: ops.Window | None, kept: int) -> Value:
         along = slides(window, value.sizes)
         # Only the pointwise and the 3x3 SAME kernels can overwrite their input.
-        in_place = {slide[2:] for slide in along} in ({(1, 1, 0, False)}, {(3, 1, 1, False)})
+        in_place = {slide[2:] for slide in along} in ({(1, 1, 0, False, 1)}, {(3, 1, 1, False, 1)})
         target = value.buffer if in_place and value.buffer != kept else self._fresh()
         self._busy -= {value.buffer} - {kept, target}
         self.stages[-1].steps.append(Step(value, target, along))

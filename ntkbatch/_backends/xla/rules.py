@@ -37,7 +37,7 @@ def affine(op: ops.Affine, state: BlockState) -> BlockState:
     weight, gain = (value / math.prod(window.shape) for value in (op.w_var, op.ntk_gain))
     if state.ntk is not None:
         state = state.replace(ntk=weight * state.ntk + gain * state.nngp)
-    *early, last = taps.passes(moves, state.spatial, padded=window.padding == "SAME")
+    *early, last = taps.passes(moves, state.spatial, padded=window.pads_with_zeros)
     for part in early:
         state = _window_sum(state, part, 1, None)
     state = _window_sum(state, last, weight, op.b_var)

@@ -27,7 +27,8 @@ _MOST_TAPS = 9
 class Slide(NamedTuple):
     """A window's motion along one spatial axis."""
 
-    taps: int
+    taps: range
+    """How far each is from the first."""
     stride: int
     before: int
     after: int
@@ -54,10 +55,9 @@ class Taps(NamedTuple):
 
 def slides(window: Window, spatial: Shape) -> list[Slide]:
     """How `window` moves along each axis of an image of shape `spatial`."""
-    axes = zip(spatial, window.shape, window.strides, strict=True)
     return [
-        Slide(taps, stride, *window.margins(i, length), window.places(i, length))
-        for i, (length, taps, stride) in enumerate(axes)
+        Slide(window.taps(i), stride, *window.margins(i, length), window.places(i, length))
+        for i, (length, stride) in enumerate(zip(spatial, window.strides, strict=True))
     ]
 
 
@@ -66,23 +66,23 @@ def passes(moves: list[Slide], spatial: Shape, padded: bool) -> list[list[Taps]]
 
     Unless `padded`, the anchors from which the window leaves the image will be dropped.
     """
-    offsets = [range(-m.before, m.taps - m.before) if padded else range(m.taps) for m in moves]
+    offsets = [[tap - m.before * padded for tap in m.taps] for m in moves]
     if math.prod(map(len, offsets)) <= _MOST_TAPS:
         return [_taps(offsets, spatial, padded)]
     return [
-        _taps([o if a == axis else range(1) for a, o in enumerate(offsets)], spatial, padded)
+        _taps([o if a == axis else [0] for a, o in enumerate(offsets)], spatial, padded)
         for axis in range(len(moves))
         if len(offsets[axis]) > 1
     ]
 
 
-def _taps(offsets: list[range], spatial: Shape, padded: bool) -> list[Taps]:
+def _taps(offsets: list[list[int]], spatial: Shape, padded: bool) -> list[Taps]:
     steps = [math.prod(spatial[axis + 1 :]) for axis in range(len(spatial))]
     columns = []
     for rest in itertools.product(*offsets[1:]):
         places = list(zip(steps[1:], spatial[1:], rest, strict=True))
         shift = sum(step * offset for step, _, offset in places)
-        rows = offsets[0] if offsets else range(1)
+        rows = offsets[0] if offsets else [0]
         shifts = [shift + row * math.prod(spatial[1:]) for row in rows]
         columns.append(Taps(shifts, [place for place in places if padded and place[2]]))
     return columns
@@ -145,7 +145,7 @@ def wrap(moves: list[Slide], spatial: Shape, array: jax.Array, axes: int) -> jax
 
 def stops(moves: list[Slide], spatial: Shape, array: jax.Array, axes: int) -> jax.Array:
     """Keeps the anchors at which the window stops."""
-    single = [move._replace(taps=1) for move in moves]
+    single = [move._replace(taps=range(1)) for move in moves]
     for axis in range(-axes, 0):
         array = _strided_sum(array, array.ndim + axis, single, spatial)
     return array
@@ -162,7 +162,7 @@ def _strided_sum(array: jax.Array, axis: int, moves: list[Slide], spatial: Shape
     for place, move in enumerate(moves, start=axis):
         span = (move.size - 1) * move.stride + 1
         array = total(
-            lax.slice_in_dim(array, tap, tap + span, move.stride, place) for tap in range(move.taps)
+            lax.slice_in_dim(array, tap, tap + span, move.stride, place) for tap in move.taps
         )
     array = array.reshape(*lead, -1, *rest)
     return array if rest else array + zero
@@ -181,7 +181,7 @@ def pool(op: AvgPool, spatial: Shape, array: jax.Array, axes: int) -> jax.Array:
     counts = np.ones(())
     edges = op.normalize_edges and op.window.padding == "SAME"
     for i, (move, length) in enumerate(zip(moves, spatial, strict=True)):
-        taps = op.window.taps_inside(i, length) if edges else np.full(move.size, move.taps)
+        taps = op.window.taps_inside(i, length) if edges else np.full(move.size, len(move.taps))
         counts = np.multiply.outer(counts, taps)
     for axis in range(array.ndim - axes, array.ndim):
         if extent != spatial:

@@ -18,9 +18,10 @@ enum Sensitivity : std::int32_t { kToCovariance, kToDistance, kToAngle };
 
 constexpr int kMostParameters = 8;
 
-// A sliding window along one axis. Output i reads `size` inputs from i * stride - before.
+// A sliding window along one axis. Output i reads `size` inputs, `dilation` apart, from
+// i * stride - before. A pool's dilation is 1.
 struct Slide {
-  std::int32_t in, out, size, stride, before, wraps;
+  std::int32_t in, out, size, stride, before, wraps, dilation;
 };
 
 // buffer[target] = activation(gain affine(window(buffer[source]))), or the sum of two buffers.

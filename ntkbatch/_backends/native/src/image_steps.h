@@ -112,20 +112,22 @@ struct ImageSteps {
   // Output `i` of a window along one axis, over cells that lie `stride` apart.
   static NTKBATCH_INLINE One window_sum(const One* in, Index stride, const Slide& slide,
                                         const Extent& extent, Index i) {
-    Index first = i * slide.stride - slide.before, end = first + slide.size;
+    const Index apart = slide.dilation;
+    Index first = i * slide.stride - slide.before, end = first + (slide.size - 1) * apart + 1;
     One sum = One::padding(0);
     if (first < 0 || end > extent.length) {
       if (slide.wraps) {
         while (first < 0) first += extent.length;
-        for (int tap = 0; tap < slide.size; ++tap, ++first) {
-          if (first >= extent.length) first -= extent.length;
+        for (int tap = 0; tap < slide.size; ++tap, first += apart) {
+          while (first >= extent.length) first -= extent.length;
           sum = sum + in[first * stride];
         }
         return sum;
       }
-      sum = One::padding(extent.offset), first = most(first, 0), end = least(end, extent.length);
+      sum = One::padding(extent.offset), end = least(end, extent.length);
+      while (first < 0) first += apart;
     }
-    for (; first < end; ++first) sum = sum + in[first * stride];
+    for (; first < end; first += apart) sum = sum + in[first * stride];
     return sum;
   }
 
@@ -143,7 +145,7 @@ struct ImageSteps {
 
   static bool is_same3(const Slide& slide, const Extent& extent) {
     return slide.size == 3 && slide.stride == 1 && slide.before == 1 && !slide.wraps &&
-           extent.count == 1;
+           slide.dilation == 1 && extent.count == 1;
   }
 
   // The code for one rule. Without `same3x3`, the window's sums are a pass of their own.

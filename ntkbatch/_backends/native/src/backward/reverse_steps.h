@@ -197,7 +197,8 @@ class ReverseSteps {
   template <class Visit>
   static NTKBATCH_INLINE void each_tap(const Slide& slide, const Extent& extent, Index i,
                                        const Visit& visit) {
-    for (Index at = i * slide.stride - slide.before, end = at + slide.size; at < end; ++at) {
+    Index at = i * slide.stride - slide.before;
+    for (int tap = 0; tap < slide.size; ++tap, at += slide.dilation) {
       if (at >= 0 && at < extent.length) {
         visit(at);
       } else if (slide.wraps) {
