@@ -214,7 +214,7 @@ def test_a_pooled_network_is_near_the_exact_posterior(get):
     x, z = np.split(examples(210, 4, 4, 1), [200])
     y, kernel_fn = np.tanh(x.mean((1, 2)) * 4), pooled_cnn(depth=2).kernel_fn
     exact = predict.fit(kernel_fn, x, y, get, diag_reg=1e-2)
-    near = predict.fit(kernel_fn, x, y, get, diag_reg=1e-2, solver="features", rank=512)
+    near = predict.fit(kernel_fn, x, y, get, diag_reg=1e-2, solver="features")
     assert_close(near.mean(z), exact.mean(z), 0.05, 1)
     assert_close(near.variance(z), exact.variance(z), 0.5)
     assert_close(near.covariance(z).diagonal(), near.variance(z), 1e-2)
