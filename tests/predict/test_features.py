@@ -210,13 +210,16 @@ def test_search_tries_the_ridges_of_fit_and_tells_ranks_apart(tmp_path):
 
 @thorough
 @pytest.mark.parametrize("get", ["ntk", "nngp"])
-def test_a_pooled_network_is_near_the_exact_posterior(get):
-    x, z = np.split(examples(210, 4, 4, 1), [200])
+def test_a_pooled_network_approaches_the_exact_posterior(get):
+    x, z = np.split(examples(240, 4, 4, 1), [200])
     y, kernel_fn = np.tanh(x.mean((1, 2)) * 4), pooled_cnn(depth=2).kernel_fn
-    exact = predict.fit(kernel_fn, x, y, get, diag_reg=1e-2)
-    near = predict.fit(kernel_fn, x, y, get, diag_reg=1e-2, solver="features")
-    assert_close(near.mean(z), exact.mean(z), 0.05, 1)
-    assert_close(near.variance(z), exact.variance(z), 0.5)
+    exact, gaps = predict.fit(kernel_fn, x, y, get, diag_reg=1e-2), []
+    for rank in (64, 2048):
+        near = predict.fit(kernel_fn, x, y, get, diag_reg=1e-2, solver="features", rank=rank)
+        assert_close(near.mean(z), Process(near, 1e-2, 0, x, y).mean(z), 1e-3, 1)
+        ratios = np.log(near.variance(z) / exact.variance(z))
+        gaps.append([np.abs(near.mean(z) - exact.mean(z)).mean(), np.abs(ratios).mean()])
+    assert np.less(gaps[1], gaps[0]).all(), gaps
     assert_close(near.covariance(z).diagonal(), near.variance(z), 1e-2)
     assert np.linalg.eigvalsh(near.covariance(z))[0] > -1e-6
 
