@@ -104,7 +104,8 @@ def networks(draw):
         if kind == "r" or not spatial:
             repeated = block(spatial)
             for _ in range(draw(st.integers(1, 3))):
-                layers.append(jax.tree.map(lambda v: v * random.uniform(0.9, 1.1), repeated))
+                # No factor is above 1, as no rate of Dropout may be.
+                layers.append(jax.tree.map(lambda v: v * random.uniform(0.85, 1), repeated))
             continue
         chosen = window(spatial) if kind == "p" else conv_window(spatial)
         if kind == "p":
