@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 NATIVE := CMakeLists.txt $(shell find ntkbatch/_backends/*/src -type f)
 
 .PHONY: demo test lint docs notebooks bench bench-engine bench-predict bench-search bench-empirical
-.PHONY: cuda test-gpu bench-gpu
+.PHONY: bench-features cuda test-gpu bench-gpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits_search.py
@@ -39,6 +39,9 @@ bench-engine: $(VENV)/.bench
 
 bench-predict: $(VENV)/.installed
 	$(BIN)/python benchmarks/fashion.py $(ARGS)
+
+bench-features: $(VENV)/.bench
+	$(BIN)/python benchmarks/features $(ARGS)
 
 bench-search: $(VENV)/.installed $(PEER)/.installed
 	$(BIN)/python benchmarks/search --nt $(PEER)/bin/python $(ARGS)

@@ -1,6 +1,7 @@
 """From a kernel function and some examples to the steps of a map, and their measured error."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 
 import jax
@@ -16,7 +17,7 @@ from ntkbatch._network.kernel_fn import KernelFn
 _HELD_OUT = 32, 512
 """The fewest and the most examples on which the error is measured, if there are enough."""
 _MEASURING_SECONDS = 1.0
-_PAGE_BYTES, _CACHE_BYTES = 2**22, 2**28
+_BLOCK_POSITIONS, _PAGE_BYTES, _CACHE_BYTES = 4096, 2**22, 2**28
 
 
 @dataclasses.dataclass
@@ -56,8 +57,10 @@ class Problem:
 
     def _from_examples(self, index: np.ndarray) -> Steps:
         rank = self.widths.rank
-        points = self._take(index[: min(self.widths.candidates(rank), 2 * rank + 512)])
-        self._require(points.nbytes, len(points), rank)
+        index = index[: min(self.widths.candidates(rank), 2 * rank + 512)]
+        size = math.prod(self.example_shape)
+        self._spare(landmarks.peak_bytes(len(index), size, rank, self.dtype))
+        points = self._take(index)
         block = min(len(points), 64)
         starts = range(0, len(points), block)
         diagonals = [np.diagonal(self._exact(_cyclic(points, start, block))) for start in starts]
@@ -74,14 +77,14 @@ class Problem:
         )
 
     def _from_patches(self, index: np.ndarray) -> Steps:
-        rank, size = self.widths.rank, int(np.prod(self.example_shape))
+        rank, size = self.widths.rank, math.prod(self.example_shape)
         positions = size // self.example_shape[self.lowered.channel_axis - 1]
-        candidates = self.widths.candidates(rank)
-        held = candidates * min(9 * self.widths.channels(positions), rank) * self.dtype.itemsize
-        spare = self._require(2 * held, candidates, rank)
-        block = min(max(4096 // positions, 1), len(index), 256)
+        # The last activation needs the most, and what is known of that is checked before any work.
+        candidates = min(self.widths.candidates(rank), len(index) * positions)
+        spare = self._spare(landmarks.peak_bytes(candidates, 0, rank, self.dtype))
+        block = min(max(_BLOCK_POSITIONS // positions, 1), len(index), 256)
         page = block * max(_PAGE_BYTES // (block * size * self.dtype.itemsize), 1)
-        cache = sample.Cache(min(spare // 2, _CACHE_BYTES))
+        cache = sample.Cache(min(spare // 4, _CACHE_BYTES))
 
         def block_at(i: int) -> Features:
             first, offset = divmod(i * block, page)
@@ -91,19 +94,14 @@ class Problem:
 
         outline = Features(jax.ShapeDtypeStruct((block, *self.example_shape), self.dtype))  # type: ignore[arg-type]
         first = steps.Read(self.lowered.channel_axis, self.get == "ntk")
-        builder = patches.Builder(self.widths, len(index), cache, self.dtype, self.rng)
+        builder = patches.Builder(self.widths, len(index), cache, self.dtype, self.rng, self._spare)
         try:
             draft = patches.Draft((), outline, block_at).then(first)
             return builder.network(draft, self.lowered.program, self.get)
         finally:
-            cache.clear()
+            cache.shrink(0)
 
-    def _require(self, held: int, candidates: int, count: int) -> int:
-        """The memory that is left beside choosing `count` landmarks and whitening them."""
-        count, size = min(count, candidates), self.dtype.itemsize
-        if self.x.shape[self.axis] * np.prod(self.example_shape[:-1]) < count:
-            count = candidates = self.x.shape[self.axis] * int(np.prod(self.example_shape[:-1]))
-        needed = held + count * max(candidates * size, count * (8 + 2 * size))
+    def _spare(self, needed: int) -> int:
         what = f"Building a feature map of rank {self.widths.rank:,}"
         return tiling.room(self.memory_limit, needed, what, "Lower `rank`")
 

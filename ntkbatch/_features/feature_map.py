@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from ntkbatch import _storage
-from ntkbatch._core import arguments, compat
+from ntkbatch._core import arguments, arrays, compat
 from ntkbatch._core.node import Node
 from ntkbatch._core.types import AnyArray, Shape
 from ntkbatch._engine.batch import BatchedKernel, tiler_of
@@ -278,13 +278,13 @@ def _ours(kernel_fn: Callable[..., object]) -> KernelFn:
 
 
 def _examples(x: object) -> AnyArray:
-    examples, _ = inputs.checked(x, None, True)
-    if isinstance(examples, list | tuple) or inputs.is_kernel(examples):
+    examples = arrays.as_examples(x, "x", one_input=True)
+    if not hasattr(examples, "dtype"):
         raise TypeError(
             f"`x` is a {type(examples).__name__}, but features serve networks of one input. Pass "
             "one array of examples."
         )
-    return examples  # type: ignore[return-value]
+    return inputs.checked_set(examples, "x")  # type: ignore[return-value]
 
 
 def _generator(key: Array | int | None) -> np.random.Generator:

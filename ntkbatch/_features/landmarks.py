@@ -5,8 +5,23 @@ from collections.abc import Callable
 import numpy as np
 import scipy.linalg
 
+from ntkbatch._core.division import ceil_div
+
+_LANES = 16
+"""A product costs as much as one whose width is the next multiple of this."""
 PROPOSALS = 128
 """How many columns of a kernel are asked for at a time."""
+
+
+def peak_bytes(candidates: int, width: int, count: int, dtype: np.dtype) -> int:
+    """Those of choosing landmarks among points of this width, and of whitening them."""
+    count, size = min(count, candidates), dtype.itemsize
+    choosing = candidates * (count + 4 * PROPOSALS) * size
+    return 2 * candidates * width * size + max(choosing, count**2 * (8 + 2 * size))
+
+
+def principal_bytes(rows: int, width: int, dtype: np.dtype) -> int:
+    return 2 * rows * width * dtype.itemsize + 24 * min(rows, width) ** 2
 
 
 def choose(
@@ -90,6 +105,7 @@ def principal(rows: np.ndarray, count: int, tolerance: float = 0.0) -> np.ndarra
     if values[-1] <= 0:
         return np.eye(rows.shape[1], 1, dtype=rows.dtype)
     least = max(tolerance, (16 * np.finfo(rows.dtype).eps) ** 2, len(values) * 1e-16)
-    count = min(count, int((np.cumsum(np.maximum(values, 0)) > least * values.sum()).sum()))
+    needed = int((np.cumsum(np.maximum(values, 0)) > least * values.sum()).sum())
+    count = min(count, _LANES * ceil_div(needed, _LANES) if tolerance else needed)
     top = vectors[:, ::-1][:, :count].astype(rows.dtype)
     return top if is_tall else np.linalg.qr(tall @ top)[0]

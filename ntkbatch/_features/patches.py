@@ -10,7 +10,7 @@ import numpy as np
 
 from ntkbatch._features import landmarks, program, sample, steps
 from ntkbatch._features.steps import Features, Step, Steps
-from ntkbatch._features.widths import K, Widths
+from ntkbatch._features.widths import Widths
 from ntkbatch._program import ops
 
 _run = jax.jit(steps.run)
@@ -55,6 +55,8 @@ class Builder:
     cache: sample.Cache
     dtype: np.dtype
     rng: np.random.Generator
+    spare: Callable[[int], int]
+    """The memory that is left beside so many bytes. It raises if they do not fit."""
 
     def network(self, draft: Draft, lowered: ops.Program, get: str) -> Steps:
         body, weights, readout = program.split_readout(lowered, get)
@@ -110,7 +112,7 @@ class Builder:
         draft, whiten = self._compared(draft, op, self.widths.landmarks(draft.positions), None)
         draft = draft.then(*map(_pool, pools))
         count = self.widths.channels(draft.positions)
-        return self._whitened(draft, whiten, count, keeps_variance=not pools and K["lost"])
+        return self._whitened(draft, whiten, count, keeps_variance=not pools)
 
     def _last_activation(
         self, draft: Draft, op: ops.Op, mix: jax.Array, pools: ops.Program, readout: ops.Program
@@ -120,7 +122,7 @@ class Builder:
         if pooled.positions == 1:
             biases = sum(isinstance(op, ops.Affine) and bool(op.b_var) for op in readout)
             width = max(rank - biases, 1)
-            count = K["last"] * width
+            count = self.widths.last_landmarks(width, self.examples)
         else:
             count, width = self.widths.landmarks(draft.positions), self._flat_width(pooled)
         draft, whiten = self._compared(draft, op, count, mix)
@@ -133,7 +135,7 @@ class Builder:
         narrow, wide = self.widths.patch(draft.positions), draft.width
         if narrow * (wide + count) < 0.8 * wide * count or wide > 9 * narrow:
             draft = self._narrowed(draft, narrow)
-        points = self._rows(draft, self.widths.candidates(count))
+        points = self._rows(draft, self.widths.candidates(count), count)
         on_device, rule = jax.device_put(points), program.formula(op)
 
         def step_at(index: np.ndarray) -> steps.Activate:
@@ -171,9 +173,9 @@ class Builder:
                 if rows.shape[1] > count
                 else None
             ),
-            self._rows(draft, _rows_for(min(widest, 4 * count))),
+            self._rows(draft, _rows_for(min(widest, 3 * count // 2 if is_last else 4 * count))),
         )
-        return self._kept(draft.then(steps.Project(nngp, ntk, not is_last and K["lost"])))
+        return self._kept(draft.then(steps.Project(nngp, ntk, not is_last)))
 
     def _tolerance(self, draft: Draft) -> float:
         """Few features cost little where no positions are left, and there each one counts."""
@@ -183,8 +185,15 @@ class Builder:
         """What each position may keep, if all are to be joined."""
         return max(4 * self.widths.rank // draft.positions, 8)
 
-    def _rows(self, draft: Draft, count: int) -> Features:
-        shape = draft.outline.nngp.shape[:-1]
+    def _rows(self, draft: Draft, count: int, choosing: int = 0) -> Features:
+        """A sample of positions, for `choosing` so many landmarks, or else for their components."""
+        shape, rows = draft.outline.nngp.shape[:-1], min(count, self.examples * draft.positions)
+        width = sum(part.shape[-1] for part in draft.outline[:2] if part is not None)
+        if choosing:
+            needed = landmarks.peak_bytes(rows, width, choosing, self.dtype)
+        else:
+            needed = landmarks.principal_bytes(rows, width, self.dtype)
+        self.cache.shrink(self.spare(needed) // 2)
         return sample.positions(draft.block, self.examples, shape, count, self.rng)
 
     def _kept(self, draft: Draft) -> Draft:

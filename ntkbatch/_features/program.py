@@ -1,5 +1,6 @@
 """The program of a network that features can serve, or an error that names the layer in the way."""
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -33,11 +34,11 @@ def lower(kernel_fn: KernelFn, shape: Shape, get: str) -> Lowered:
     assert isinstance(source, KernelState)
     for step, place in layer._chain(""):
         if step._requirements().foreign:
-            raise _refusal(f"{step._at(place)} has a kernel rule of your own, and no features")
+            raise _refusal(f"{step._at(place)} holds a kernel rule of your own, with no features")
         state = step._kernel(state, place)
         for k in jax.tree.leaves(state):
             if isinstance(k.program, str):
-                raise _refusal(k.program.replace("fused form", "features"))
+                raise _refusal(re.sub("(has (no )?)(a )?fused form", r"\1features", k.program))
     if not isinstance(state, KernelState) or state.spatial:
         raise ValueError(
             "Features need a network with one output that has no spatial axes. End it with "

@@ -60,25 +60,24 @@ class Cache:
     """The blocks that were used last, up to a number of bytes."""
 
     def __init__(self, allowed_bytes: int) -> None:
-        self._room, self._blocks = allowed_bytes, dict[object, Features]()
+        self._allowed, self._held, self._blocks = allowed_bytes, 0, dict[object, Features]()
 
     def get(self, key: object, compute: Callable[[], Features]) -> Features:
         if (block := self._blocks.pop(key, None)) is None:
             block = compute()
-            self._room -= bytes_of(block)
+            self._held += bytes_of(block)
         self._blocks[key] = block
-        while self._room < 0:
-            self._room += bytes_of(self._blocks.pop(next(iter(self._blocks))))
+        self.shrink(self._allowed)
         return block
 
-    def clear(self) -> None:
-        self._room += bytes_of(self._blocks.values())
-        self._blocks.clear()
+    def shrink(self, allowed_bytes: int) -> None:
+        self._allowed = min(self._allowed, allowed_bytes)
+        while self._held > self._allowed:
+            self._held -= bytes_of(self._blocks.pop(next(iter(self._blocks))))
 
 
-def bytes_of(states: object) -> int:
-    leaves = jax.tree.leaves(states if isinstance(states, tuple) else list(states))  # type: ignore[call-overload]
-    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
+def bytes_of(state: Features) -> int:
+    return sum(math.prod(part.shape) * part.dtype.itemsize for part in state if part is not None)
 
 
 def positions(

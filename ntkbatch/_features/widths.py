@@ -1,13 +1,17 @@
 """How one `rank` is shared among a network's layers.
 
 A layer's work is its positions times the product of two widths. So widths go as the root of
-rank / positions: each layer then costs about the same, and the whole is linear in the rank.
+rank / positions, and each layer costs about the same. The constants were chosen by leave-one-out
+error on training images, which depends far more on the last activation than on the others.
 """
 
 import math
 from typing import NamedTuple
 
-K = dict(m=32768, d=2048, r=8192, tol=1.0, cand=4, last=1, lost=1)
+_AMPLE_RANK = 2048
+"""Above it the inner layers' work grows only as the root of the rank."""
+_MOST_TO_REDUCE = 4096
+"""The most landmarks whose principal components are worth their cubic cost."""
 
 
 class Widths(NamedTuple):
@@ -15,25 +19,29 @@ class Widths(NamedTuple):
 
     def landmarks(self, positions: int) -> int:
         """Those of an activation other than the last."""
-        return self._share(K["m"], positions)
+        return self._share(32768, positions)
+
+    def last_landmarks(self, columns: int, examples: int) -> int:
+        """The principal components of more landmarks make better columns, given enough examples."""
+        return max(min(4 * columns, _MOST_TO_REDUCE, examples), columns)
 
     def channels(self, positions: int) -> int:
         """The features that a position keeps after an activation."""
-        return self._share(K["d"], positions)
+        return self._share(2048, positions)
 
     def patch(self, positions: int) -> int:
         """Those that it keeps of a window, or of a sum of branches."""
-        return self._share(K["r"], positions)
+        return self._share(4096, positions)
 
     def candidates(self, landmarks: int) -> int:
         """How many points the landmarks are chosen from."""
-        return max(2048, min(K["cand"] * landmarks, 8192 + landmarks // 2), 3 * landmarks // 2)
+        return max(2048, min(4 * landmarks, 8192), 3 * landmarks // 2)
 
     @property
     def tolerance(self) -> float:
         """The share of the variance for which a layer need not keep features."""
-        return K["tol"] / self.rank
+        return 1 / self.rank
 
     def _share(self, work: int, positions: int) -> int:
-        width = math.sqrt(work * self.rank / positions)
-        return min(max(self.rank, 32), 16 * math.ceil(width / 16))
+        effort = min(self.rank, math.sqrt(_AMPLE_RANK * self.rank))
+        return min(max(self.rank, 32), 16 * math.ceil(math.sqrt(work * effort / positions) / 16))

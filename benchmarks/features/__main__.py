@@ -1,0 +1,157 @@
+"""Myrtle-5 on all of MNIST and Fashion-MNIST by features, within 2 GiB, beside the exact kernels.
+
+Every run is appended to a JSON file, from which the plot is drawn. With no part named, it runs the
+table, and exits with 1 if a target is missed.
+
+    table     the rows of docs/features.md
+    curves    the further points of its plot
+    errors    the error and the speed of maps for Myrtle-5 and a residual network
+    features, exact, mlp    that method, at each of --rank and --images
+    plot      only draws
+"""
+
+import argparse
+import itertools
+import json
+import os
+import pathlib
+import subprocess
+import sys
+
+HERE = pathlib.Path(__file__).parent
+sys.path[:0] = [str(HERE), str(HERE.parent / "engine")]
+from harness import header, row
+
+ALL, RANK, HIGH_RANK = 60_000, 2048, 8192
+
+
+def measured(function, *args):
+    """In a new process, so that compiling counts and no memory is left over."""
+    code = (
+        f"import json, sys; sys.path.insert(0, {str(HERE)!r}); import runs; "
+        f"print(json.dumps(runs.{function}(*{args!r})))"
+    )
+    output = subprocess.run([sys.executable, "-c", code], check=True, stdout=subprocess.PIPE).stdout
+    return json.loads(output.splitlines()[-1])
+
+
+def stored(options):
+    return json.loads(options.results.read_text()) if options.results.exists() else []
+
+
+def kept(options, result):
+    results = [*stored(options), result | {"cores": len(os.sched_getaffinity(0))}]
+    options.results.write_text("[\n" + ",\n".join(map(json.dumps, results)) + "\n]\n")
+    return result
+
+
+def folder_of(options, data):
+    if (folder := getattr(options, data)) is None:
+        sys.exit("Give the folder of MNIST's four idx files with --mnist, or pass --data fashion.")
+    return folder
+
+
+def run(options, method, data, images, rank=None):
+    # An exact Myrtle-5 prediction costs a row of the kernel, so fewer images are tested.
+    tests = options.tests or (500 if method == "exact" else 10_000)
+    result = {"data": data, "method": method, "images": images, "tests": tests, "rank": rank}
+    result |= measured("accuracy", method, folder_of(options, data), images, tests, rank, options.get)
+    row(
+        *(data, method, f"{images:,}", f"{rank:,}" if rank else ""),
+        *(f"{result[name]:.0f} s" for name in ("fit_seconds", "test_seconds")),
+        f"{result['growth_mib']:,.0f} MiB",
+        f"{result['error']:.2%}" if rank else "",
+        f"{result['accuracy']:.2%}",
+    )
+    return kept(options, result)
+
+
+def heading():
+    header(*"Data Method Images Rank Fit Predict Memory Error Accuracy".split())
+
+
+def table(options):
+    heading()
+    (images,), (rank, high) = options.images or [ALL], options.rank or [RANK, HIGH_RANK]
+    targets, runs = {}, []
+    if "mnist" in options.data:
+        sizes = (images // 10, rank), (images, rank), (images, high)
+        tenth, whole, best = runs = [run(options, "features", "mnist", *size) for size in sizes]
+        seconds = whole["fit_seconds"] + whole["test_seconds"]
+        targets = {
+            "MNIST: 98.8% in 10 minutes": whole["accuracy"] >= 0.988 and seconds <= 600,
+            "Ten times the images: at most 11 times the time, and a tenth more memory": (
+                whole["fit_seconds"] <= 11 * tenth["fit_seconds"]
+                and whole["growth_mib"] <= 1.1 * tenth["growth_mib"]
+            ),
+            "MNIST: 99.2%": max(whole["accuracy"], best["accuracy"]) >= 0.992,
+        }
+    if "fashion" in options.data:
+        runs.append(run(options, "features", "fashion", images, high))
+        targets["Fashion-MNIST: above 90.6%"] = runs[-1]["accuracy"] > 0.906
+    targets["Within 2 GiB"] = all(result["growth_mib"] <= 2048 for result in runs)
+    print("", *(f"{'Met' if met else 'MISSED'}: {text}" for text, met in targets.items()), sep="\n")
+    return all(targets.values())
+
+
+def curves(options):
+    heading()
+    for data in options.data:
+        for rank in options.rank or (128, 512):
+            run(options, "features", data, max(options.images or [ALL]), rank)
+        for images in options.images or (2000, 10_000, ALL):
+            run(options, "mlp", data, images)
+        for images in (50, 100, 200):
+            run(options, "exact", data, images)
+    return True
+
+
+def errors(options):
+    header("Data", "Network", "Kernel", "Rank", "Error", "Building", "An image")
+    cases = options.data, options.network, options.rank or [RANK]
+    worst, images = 0, max(options.images or [ALL])
+    for data, network, rank in itertools.product(*cases):
+        result = measured("error", network, folder_of(options, data), images, rank, options.get)
+        kept(options, {"data": data, "method": "map", "network": network, "rank": rank} | result)
+        times = f"{result['build_seconds']:.0f} s", f"{1000 * result['image_seconds']:.1f} ms"
+        row(data, network, options.get, f"{rank:,}", f"{result['error']:.2%}", *times)
+        worst = max(worst, result["error"] * (rank >= RANK))
+    return worst <= 0.015
+
+
+def one_method(options):
+    heading()
+    ranks = (options.rank or [RANK]) if options.part == "features" else [None]
+    sizes = options.images or [100 if options.part == "exact" else ALL]
+    for case in itertools.product(options.data, sizes, ranks):
+        run(options, options.part, *case)
+    return True
+
+
+def main():
+    parts = {"table": table, "curves": curves, "errors": errors, "plot": lambda _: True}
+    parts |= dict.fromkeys(("features", "exact", "mlp"), one_method)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    add = parser.add_argument
+    add("part", nargs="?", default="table", choices=parts)
+    add("--mnist", help="the folder of MNIST's four idx files")
+    add("--fashion", default="/usr/share/datasets/fashion-mnist", help="that of Fashion-MNIST")
+    add("--data", nargs="+", default=["mnist", "fashion"], choices=["mnist", "fashion"])
+    add("--rank", nargs="+", type=int, help="for the table, two: the usual and the highest")
+    add("--images", nargs="+", type=int, help="how many to train on")
+    add("--tests", type=int, help="how many to test on")
+    add("--get", default="nngp", choices=["nngp", "ntk"], help="which kernel of the network")
+    add("--network", nargs="+", default=["myrtle5", "resnet"], help="for `errors`")
+    add("--results", type=pathlib.Path, default=HERE / "results.json")
+    add("--plot", type=pathlib.Path, default=HERE.parents[1] / "docs/features.png")
+    options = parser.parse_args()
+    met = parts[options.part](options)
+    if any("accuracy" in result for result in stored(options)):
+        from plot import draw
+
+        draw(stored(options), options.plot)
+    return met
+
+
+if __name__ == "__main__":
+    sys.exit(not main())
