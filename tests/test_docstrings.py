@@ -20,7 +20,7 @@ def public():
                 yield f"{module.__name__}.{name}", value
     kernel_fn = stax.Identity().kernel_fn
     yield "kernel_fn", type(kernel_fn).__call__
-    for owner in (type(nb.batch(kernel_fn)), nb.predict.Posterior, nb.Kernel):
+    for owner in (type(nb.batch(kernel_fn)), nb.predict.Posterior, nb.Kernel, nb.FeatureMap):
         for name, value in vars(owner).items():
             if inspect.isfunction(value) and not name.startswith("_"):
                 yield f"{owner.__name__}.{name}", value

@@ -18,10 +18,10 @@ import pathlib
 import subprocess
 import sys
 
-HERE = pathlib.Path(__file__).parent
-sys.path[:0] = [str(HERE), str(HERE.parent / "engine")]
+sys.path.insert(1, str(pathlib.Path(__file__).parents[1] / "engine"))
 from harness import header, row
 
+HERE = pathlib.Path(__file__).parent
 ALL, RANK, HIGH_RANK = 60_000, 2048, 8192
 
 
@@ -55,7 +55,9 @@ def run(options, method, data, images, rank=None):
     # An exact Myrtle-5 prediction costs a row of the kernel, so fewer images are tested.
     tests = options.tests or (500 if method == "exact" else 10_000)
     result = {"data": data, "method": method, "images": images, "tests": tests, "rank": rank}
-    result |= measured("accuracy", method, folder_of(options, data), images, tests, rank, options.get)
+    result |= measured(
+        "accuracy", method, folder_of(options, data), images, tests, rank, options.get
+    )
     row(
         *(data, method, f"{images:,}", f"{rank:,}" if rank else ""),
         *(f"{result[name]:.0f} s" for name in ("fit_seconds", "test_seconds")),
@@ -67,7 +69,7 @@ def run(options, method, data, images, rank=None):
 
 
 def heading():
-    header(*"Data Method Images Rank Fit Predict Memory Error Accuracy".split())
+    header(*["Data", "Method", "Images", "Rank", "Fit", "Predict", "Memory", "Error", "Accuracy"])
 
 
 def table(options):
@@ -131,7 +133,9 @@ def one_method(options):
 def main():
     parts = {"table": table, "curves": curves, "errors": errors, "plot": lambda _: True}
     parts |= dict.fromkeys(("features", "exact", "mlp"), one_method)
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     add = parser.add_argument
     add("part", nargs="?", default="table", choices=parts)
     add("--mnist", help="the folder of MNIST's four idx files")

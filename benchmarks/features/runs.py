@@ -12,7 +12,8 @@ import numpy as np
 import ntkbatch as nb
 from ntkbatch import stax
 
-sys.path[:0] = [str(pathlib.Path(__file__).parents[1] / name) for name in ("", "engine")]
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+sys.path.append(str(pathlib.Path(__file__).parents[1] / "engine"))
 import fashion
 import workloads
 from harness import MIB, growth

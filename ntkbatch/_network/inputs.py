@@ -49,11 +49,11 @@ def checked(x1: object, x2: object, one_input: bool) -> tuple[Examples, Examples
             raise TypeError(
                 "A Kernel holds both sets of examples. Pass only Kernels as `x1`, with `x2=None`."
             )
-        return _nested(x1, "x1"), None
-    first = _nested(arrays.as_examples(x1, "x1", one_input), "x1")
+        return checked_set(x1, "x1"), None
+    first = checked_set(arrays.as_examples(x1, "x1", one_input), "x1")
     if x2 is None:
         return first, None
-    second = _nested(arrays.as_examples(x2, "x2", one_input), "x2")
+    second = checked_set(arrays.as_examples(x2, "x2", one_input), "x2")
     nesting: TreeDef = jax.tree.structure(first)
     if nesting != jax.tree.structure(second):
         raise TypeError(
@@ -63,9 +63,9 @@ def checked(x1: object, x2: object, one_input: bool) -> tuple[Examples, Examples
     return first, second
 
 
-def _nested(tree: Any, name: str) -> Examples:
+def checked_set(tree: Any, name: str) -> Examples:
     if isinstance(tree, list | tuple):
-        parts = [_nested(part, name) for part in tree]
+        parts = [checked_set(part, name) for part in tree]
         return parts if isinstance(tree, list) else tuple(parts)
     if is_kernel(tree):
         return tree

@@ -77,7 +77,9 @@ def test_a_rank_that_does_not_fit_is_refused_at_once(network):
 @mostly_pooled
 def test_data_as_users_hold_it(network, tmp_path):
     np.save(tmp_path / "x.npy", X.astype(">f8"))
-    stored = zarr.open_array(tmp_path / "x.zarr", mode="w", shape=X.shape, chunks=(7, 6, 2), dtype="u1")
+    stored = zarr.open_array(
+        tmp_path / "x.zarr", mode="w", shape=X.shape, chunks=(7, 6, 2), dtype="u1"
+    )
     stored[:] = X
     expected = built(network)(X)
     for x in (np.load(tmp_path / "x.npy", "r"), stored, X.tolist(), list(X), jnp.bfloat16(X)):
@@ -156,8 +158,10 @@ def test_a_float64_map_is_not_run_in_float32(tmp_path):
             use()
 
 
-@pytest.mark.parametrize("path", sorted(RELEASED.glob("*/p*.*")) + sorted(RELEASED.glob("*/e*.*")), ids=str)
-def test_what_each_format_stored_gives_what_it_gave(path):
+@pytest.mark.parametrize("folder", sorted(RELEASED.glob("[0-9]*")), ids=lambda path: path.name)
+@pytest.mark.parametrize("name", ["patches.npz", "examples.npz", "examples.pickle"])
+def test_what_each_format_stored_gives_what_it_gave(folder, name):
+    path = folder / name
     is_file = path.suffix == ".npz"
     phi = nb.FeatureMap.load(path) if is_file else pickle.loads(path.read_bytes())
     with np.load(path.with_name("stored.npz")) as stored:

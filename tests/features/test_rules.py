@@ -53,7 +53,18 @@ NETWORKS = {
     "dense head": ([conv(), RELU, MEAN, dense(), stax.Erf(1, 0.5, 0.2), dense()], IMAGE),
     "linear": ([conv(), conv(), MEAN, dense()], IMAGE),
     "pool first": ([HALVE, conv(), RELU, stax.Flatten(), dense()], IMAGE),
-    "norm last": ([conv(), stax.LayerNorm((1, 2, 3), 0.1), RELU, MEAN, stax.LayerNorm()], IMAGE),
+    "norms": ([conv(), stax.LayerNorm((1, 2, 3), 0.1), MEAN, dense(), stax.LayerNorm()], IMAGE),
+    "windows": (
+        [
+            conv((2, 2), padding="CAUSAL", dilation=(2, 1)),
+            stax.AvgPool((3, 2), (1, 1), "SAME", True),
+            conv((2, 1), (1, 2), "CIRCULAR"),
+            stax.SumPool((2, 3), (2, 1), "CIRCULAR"),
+            conv((2, 1), padding="VALID", parameterization="standard"),
+            stax.Flatten(),
+        ],
+        IMAGE,
+    ),
     "sum last": ([conv(), stax.repeat(BLOCK, 2), MEAN, dense()], IMAGE),
     "concat": (
         [branches(conv(), stax.serial(conv(), BLOCK), join=stax.FanInConcat), RELU, MEAN],
