@@ -169,6 +169,13 @@ def test_transforms():
         jax.jit(fitted().variance)(Z)
 
 
+@thorough
+def test_its_mean_is_exported(tmp_path):
+    nb.export(fitted().mean, tmp_path / "mean.jax", X)
+    program = jax.export.deserialize(bytearray((tmp_path / "mean.jax").read_bytes()))
+    assert_close(program.call(Z), fitted().mean(Z), 1e-4, 1)
+
+
 def test_data_on_disk_stay_there_and_a_mesh_agrees(tmp_path):
     np.save(tmp_path / "x.npy", X)
     stored = zarr.create_array(tmp_path / "x.zarr", data=X, chunks=(7, 5))

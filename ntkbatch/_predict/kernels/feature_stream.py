@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ntkbatch._core import accuracy, arrays, compat
+from ntkbatch._core import accuracy, arrays, compat, symbolic
 from ntkbatch._core.division import ceil_div
 from ntkbatch._core.types import Device, PyTree, Shape
 from ntkbatch._engine.loops import mesh
@@ -55,6 +55,13 @@ def made(source: Source, name: Name, options: FeatureOptions, limit: int) -> Fea
     first = np.pad(own, (0, processes.gathered(np.array(len(own)))[0] - len(own)))
     processes.merge_shares(first)
     return FeatureMap._from_fields(pickle.loads(first.data), source.function, limit)
+
+
+def traced(phi: FeatureMap, x: jax.Array, axis: int) -> jax.Array:
+    """`phi(x)`. An export's symbolic number of examples cannot be tiled, so they go one by one."""
+    if not symbolic.any_in(x.shape):
+        return phi(x)
+    return jax.lax.map(lambda one: phi(jnp.expand_dims(one, axis))[0], jnp.moveaxis(x, axis, 0))
 
 
 def nbytes(tree: PyTree) -> int:

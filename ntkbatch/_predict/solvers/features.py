@@ -169,7 +169,8 @@ class Features(Solver):
 
     def mean(self, regression: Regression, test: ExampleSet) -> AnyArray:
         if compat.is_tracing():
-            return lapack.matmul(self.feature_map(test.x), precision.rounded(self.weights))
+            features = feature_stream.traced(self.feature_map, test.x, regression.source.axis)
+            return lapack.matmul(features, precision.rounded(self.weights))
         source = regression.source
         stream = FeatureStream.within(source, [self.feature_map], Budget.of(source).limit)
         weights = in_float64(self.weights)
