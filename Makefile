@@ -8,6 +8,7 @@ NATIVE := CMakeLists.txt $(shell find ntkbatch/_backends/*/src -type f)
 
 .PHONY: demo test lint docs notebooks bench bench-engine bench-predict bench-search bench-empirical
 .PHONY: bench-features cuda test-gpu bench-gpu
+.PHONY: bench-sklearn cuda test-gpu bench-gpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits_search.py
@@ -42,6 +43,8 @@ bench-predict: $(VENV)/.installed
 
 bench-features: $(VENV)/.bench
 	$(BIN)/python benchmarks/features $(ARGS)
+bench-sklearn: $(VENV)/.bench
+	$(BIN)/python benchmarks/estimators.py
 
 bench-search: $(VENV)/.installed $(PEER)/.installed
 	$(BIN)/python benchmarks/search --nt $(PEER)/bin/python $(ARGS)

@@ -1,6 +1,7 @@
 """Kernels of infinitely wide neural networks, within a memory limit."""
 
 from ntkbatch import _pickles, _version, predict, stax
+from ntkbatch._alias.modules import alias_neural_tangents
 from ntkbatch._core.kernel import Kernel
 from ntkbatch._empirical.expansions import linearize, taylor_expand
 from ntkbatch._empirical.kernel_fns import (
@@ -28,6 +29,7 @@ __all__ = [
     "MemoryBudgetError",
     "NtkImplementation",
     "Plan",
+    "alias_neural_tangents",
     "batch",
     "empirical_kernel_fn",
     "empirical_nngp_fn",

@@ -10,11 +10,12 @@ import pytest
 from support.compiling import unoptimized
 
 import ntkbatch as nb
+import ntkbatch.sklearn
 from ntkbatch import stax
 
 
 def public():
-    for module in (nb, nb.predict, stax):
+    for module in (nb, nb.predict, ntkbatch.sklearn, stax):
         for name in module.__all__:
             if not inspect.ismodule(value := getattr(module, name)):
                 yield f"{module.__name__}.{name}", value

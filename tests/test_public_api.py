@@ -11,6 +11,7 @@ import pathlib
 from support import signatures
 
 import ntkbatch as nb
+import ntkbatch.sklearn
 import ntkbatch.typing
 
 PINNED = pathlib.Path(__file__).with_name("public_api.txt")
@@ -40,6 +41,11 @@ def lines():
             if dataclasses.is_dataclass(value) or value in (nb.predict.Posterior, nb.FeatureMap):
                 yield from members(path, value)
     yield from (f"ntkbatch.typing.{name}" for name in sorted(ntkbatch.typing.__all__))
+    for name in ntkbatch.sklearn.__all__:
+        value, path = getattr(ntkbatch.sklearn, name), f"ntkbatch.sklearn.{name}"
+        yield f"{path}({signatures.describe(value)})"
+        # scikit-learn adds methods such as `set_score_request`, which vary with its version.
+        yield from (line for line in members(path, value) if "_request" not in line)
     layer = nb.stax.Identity()
     for owner, value in (
         ("layer", layer),
@@ -55,7 +61,8 @@ def test_the_public_surface_is_as_pinned():
 
 def test_nothing_else_is_public():
     for module in (nb, nb.predict, nb.stax):
-        assert {name for name in vars(module) if name[0] != "_"} - {"typing"} == {*module.__all__}
+        names = {name for name in vars(module) if name[0] != "_"}
+        assert names - {"sklearn", "typing"} == {*module.__all__}
 
 
 if __name__ == "__main__":

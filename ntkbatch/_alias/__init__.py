@@ -1,0 +1,1 @@
+"""The modules of neural-tangents, filled with what ntkbatch has."""
