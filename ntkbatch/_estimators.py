@@ -168,10 +168,10 @@ class NeuralKernelRegressor(MultiOutputMixin, RegressorMixin, NeuralKernelEstima
             noise, in the same shape.
         """
         x = self._test_set(X)
-        mean = np.array(self.posterior_.mean(x))
+        mean = np.array(self.posterior_.mean(x), float)
         if not return_std:
             return mean
-        std = np.sqrt(np.asarray(self.posterior_.variance(x)))
+        std = np.sqrt(np.asarray(self.posterior_.variance(x), float))
         return mean, np.broadcast_to(std, mean.T.shape).T.copy()
 
 
@@ -211,7 +211,7 @@ class NeuralKernelClassifier(ClassifierMixin, NeuralKernelEstimator):
             positive for the second class.
         """
         x = self._test_set(X)
-        return np.array(self.posterior_.mean(x))
+        return np.array(self.posterior_.mean(x), float)
 
     def predict(self, X: object) -> np.ndarray:
         """The class with the highest score.
