@@ -7,8 +7,7 @@ BIN := $(VENV)/bin
 NATIVE := CMakeLists.txt $(shell find ntkbatch/_backends/*/src -type f)
 
 .PHONY: demo test lint docs notebooks bench bench-engine bench-predict bench-search bench-empirical
-.PHONY: bench-features cuda test-gpu bench-gpu
-.PHONY: bench-sklearn cuda test-gpu bench-gpu
+.PHONY: bench-features bench-sklearn cuda test-gpu bench-gpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits_search.py
@@ -43,6 +42,7 @@ bench-predict: $(VENV)/.installed
 
 bench-features: $(VENV)/.bench
 	$(BIN)/python benchmarks/features $(ARGS)
+
 bench-sklearn: $(VENV)/.bench
 	$(BIN)/python benchmarks/estimators.py
 
