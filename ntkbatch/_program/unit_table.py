@@ -24,6 +24,11 @@ CONSTANTS = ZERO, ONE = 0, 1
 BLANK, ORDINARY, INPUT = range(3)
 LEVEL = 2**16
 """Constant levels are integers, in parts of this size."""
+_PEAK_EXCESS = 10 * LEVEL
+"""An input's levels are those of its largest entries, and may be about this far above its variance.
+
+That is harmless, except that every power multiplies it. So the first power takes it off.
+"""
 
 
 class Step(NamedTuple):
@@ -41,7 +46,7 @@ class Step(NamedTuple):
     saturates: int = 0
     """If not 0, inner^2 times the variance counts as 1 at most. With -1 it is 1 / inner^2."""
     loss: int = 0
-    """What padding adds to the two large levels."""
+    """What is added to the two large levels, to keep them low: after padding, or a power."""
     bias: int = ZERO
     ntk_gain: int = ZERO
     ntk_bias: int = ZERO
@@ -85,6 +90,7 @@ class Table:
         self.steps: list[Step] = []
         self.changes: dict[int, Change] = {}
         self._first_step, self._ntk = INPUT + inputs, ntk
+        self._from_peaks = {k.row for k in self.inputs}
 
     def arrays(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """A row for each `Step`, and one for the `Change` of each of `count` coefficients."""
@@ -131,8 +137,10 @@ class Table:
                 changes = {gain: Change(0, 0, -1, -1), floor: Change(0, -1, 0, -1)}
                 return self._add(Step(k.row, slope1=gain, inner=floor, saturates=-1), k, changes)
             case ops.Pointwise() if op.rule._power:
-                row = self._add(Step(k.row, power=op.rule._power), k).row
-                return Value(row, k.unit, k.unit_power * op.rule._power)
+                power = op.rule._power
+                excess = _PEAK_EXCESS * (power > 1 and k.row in self._from_peaks)
+                row = self._add(Step(k.row, power=power, loss=-power * excess), k).row
+                return Value(row, k.unit, k.unit_power * power)
             case ops.Pointwise():  # It is given true values, unless any scale is the same to it.
                 (gain,) = at(op.gain)
                 return self._add(Step(ORDINARY), k, {gain: Change(0, 2 * (op.rule._power is None))})
@@ -156,6 +164,8 @@ class Table:
     def _add(self, step: Step, k: Value, changes: dict[int, Change] | None = None) -> Value:
         """A step on `k`, whose output is in the unit that suits it."""
         row = self._first_step + len(self.steps)
+        if step.power == 1 and self._from_peaks & {step.source, step.addend}:
+            self._from_peaks.add(row)
         for place, change in (changes or {}).items():
             self.changes[place] = change._replace(step=len(self.steps))
         self.steps.append(step._replace(unit_in=k.unit, unit_power=k.unit_power, unit_out=row))
