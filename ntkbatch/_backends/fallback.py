@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, mlir
+from jax.sharding import NamedSharding, PartitionSpec
 
 from ntkbatch._backends import derivatives
 from ntkbatch._backends.derivatives import Forms, Function, Tangent
@@ -25,9 +26,17 @@ T = TypeVar("T")
 
 def call(own: Function, forms: Forms, operands: Sequence[Array]) -> list[Array]:
     """`own(*operands)`. The `forms` are traced only for a derivative or an export."""
-    operands = compat.vary_together(list(operands))
+    operands = compat.vary_together(list(map(_whole, operands)))
     values = own(*(lax.stop_gradient(x) if isinstance(x, jax.core.Tracer) else x for x in operands))
     return _fallback_p.bind(*values, *operands, count=len(values), forms=forms)
+
+
+def _whole(x: Array) -> Array:
+    """On an explicit mesh, `x` on every device: compiled calls and their gradients cut nothing."""
+    mesh = compat.explicit_mesh([x]) if isinstance(x, jax.Array) else None
+    if mesh is None or not any(compat.type_of(x).sharding.spec):
+        return x
+    return compat.reshard(x, NamedSharding(mesh, PartitionSpec()))
 
 
 def where_missing(results: T, portable: Callable[[], T]) -> T:

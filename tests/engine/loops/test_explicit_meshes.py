@@ -125,3 +125,12 @@ def test_without_set_mesh_a_closure_is_right_or_refused_and_an_argument_serves()
         else:
             assert_close(kernel, WS.sum() * X @ X.T)
         assert_close(setting.batch(scaled_product)(X, X, setting.ws.sum()), WS.sum() * X @ X.T)
+
+
+def test_the_gradient_in_sharded_data_without_batch():
+    gradient = jax.jit(jax.grad(lambda w, x: mlp(w).kernel_fn(x, None, "ntk").sum(), (0, 1)))
+    of_weight, of_data = gradient(1.0, X)
+    with sharded("mesh") as s:
+        found = gradient(1.0, s.x)
+    assert_close(found[0], of_weight, 1e-5)
+    assert_close(found[1], of_data, 1e-5, scale=np.abs(of_data).max())
