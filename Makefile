@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 NATIVE := CMakeLists.txt $(shell find ntkbatch/_backends/*/src -type f)
 
 .PHONY: demo test lint docs notebooks bench bench-engine bench-predict bench-search bench-empirical
-.PHONY: bench-features bench-sklearn cuda test-gpu bench-gpu
+.PHONY: bench-variants bench-features bench-sklearn cuda test-gpu bench-gpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits_search.py
@@ -33,6 +33,10 @@ cuda: $(VENV)/.cuda
 
 bench: $(VENV)/.bench $(PEER)/.installed
 	NTKBATCH_PEER_PYTHON=$(abspath $(PEER))/bin/python $(BIN)/pytest benchmarks $(ARGS)
+	$(if $(ARGS),,$(MAKE) bench-variants)
+
+bench-variants: $(VENV)/.bench $(PEER)/.installed
+	$(BIN)/python benchmarks/variants --nt $(PEER)/bin/python $(ARGS)
 
 bench-engine: $(VENV)/.bench
 	$(BIN)/python benchmarks/engine $(ARGS)

@@ -42,13 +42,14 @@ extern "C" float probe(long turns, float seed) {
 """
 
 # Operations for one entry in one layer: a 3x3 Conv with its activation, or a Dense with its.
-_CONV_RELU, _CONV_ERF, _DENSE_RELU, _DENSE_ERF = 54, 67, 47, 72
+# A first Erf takes 13 more than those after it, since it reads the distance between the patches.
+_CONV_RELU, _CONV_ERF, _DENSE_RELU, _DENSE_ERF = 54, 51, 47, 69
 # name: (entries of an image, or pairs of them, summed over the layers) x operations + the matmul
 _OPERATIONS = {
     "dense": 8 * _DENSE_RELU + 2 * 784,
     "dense_erf": 8 * _DENSE_ERF + 2 * 784,
     "flat": 21 * 32**2 * _CONV_RELU,
-    "flat_erf": 21 * 32**2 * _CONV_ERF,
+    "flat_erf": 32**2 * (21 * _CONV_ERF + 13),
     "pooled": 21 * 32**4 * _CONV_RELU,
     "myrtle5": (2 * 32**4 + 16**4 + 8**4) * _CONV_RELU,
 }

@@ -36,16 +36,16 @@ def markdown(results):
         )
         header = "Workload", "Backend", "Size", "ms per entry", "NT, ms", "NT's tile", "Speed-up"
         header += "First call, s", "NT's, s", "Difference"
-        parts.append(_table(header, map(_workload_cells, rows)))
+        parts.append(table(header, map(_workload_cells, rows)))
     if rows := results["ratios"]:
         cells = {}
         for row in rows:
             cells.setdefault((row["ratio"], row["workload"]), {})[row["backend"]] = row["value"]
         lines = [
-            (ratio, f"`{name}`", *(_number(values.get(backend)) for backend in BACKENDS))
+            (ratio, f"`{name}`", *(number(values.get(backend)) for backend in BACKENDS))
             for (ratio, name), values in cells.items()
         ]
-        parts.append(_table(("Ratio of times", "Workload", *BACKENDS.values()), lines))
+        parts.append(table(("Ratio of times", "Workload", *BACKENDS.values()), lines))
     return "\n\n".join(parts) + "\n"
 
 
@@ -55,23 +55,23 @@ def _workload_cells(row):
         f"`{row['workload']}`",
         BACKENDS[row["backend"]],
         "x".join(map(str, row["size"])),
-        _number(row["entry_seconds"] * 1e3),
-        _number(row["peer_entry_seconds"] * 1e3) if compared else "",
+        number(row["entry_seconds"] * 1e3),
+        number(row["peer_entry_seconds"] * 1e3) if compared else "",
         "x".join(map(str, row.get("peer_tile", ()))),
-        f"{_number(row['speedup'])}x" if compared else "",
-        _number(row["first_call_seconds"]),
-        _number(row.get("peer_first_call_seconds")),
+        f"{number(row['speedup'])}x" if compared else "",
+        number(row["first_call_seconds"]),
+        number(row.get("peer_first_call_seconds")),
         f"{row['difference']:.0e}" if compared else "",
     )
 
 
-def _number(value):
+def number(value):
     if value is None:
         return ""
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def _table(header, lines):
+def table(header, lines):
     return "\n".join(
         f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *lines)
     )
@@ -87,7 +87,7 @@ def plot(rows, path):
         if not own:
             continue
         bars = axes.barh(places, [row["speedup"] for row in own], 0.38, label=label)
-        axes.bar_label(bars, [f"{_number(row['speedup'])}x" for row in own], padding=3, fontsize=8)
+        axes.bar_label(bars, [f"{number(row['speedup'])}x" for row in own], padding=3, fontsize=8)
     axes.set(xscale="log", xlabel="Speed-up over neural-tangents, float32")
     axes.set_xlim(min(1, *(row["speedup"] / 2 for row in rows)), 2 * axes.get_xlim()[1])
     axes.set_yticks(range(len(names)), names)
