@@ -74,6 +74,11 @@ CHECKS = {
         {"IMAGES": 6, "WIDTHS": [8, 128]},
         ["-0.7 < slope < -0.3"],
     ),
+    "6_distillation": Check(
+        2,
+        {"TRAIN": 400, "TEST": 200, "BATCH": 32, "STEPS": 40},
+        ["accuracies[-1] > accuracies[0] + 0.1", "np.mean(losses[-10:]) < np.mean(losses[:10])"],
+    ),
 }
 
 
