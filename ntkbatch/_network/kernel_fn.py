@@ -89,6 +89,9 @@ class KernelFn(KernelFunction):
 
     def _packed(self, *args: object, **kwargs: object) -> KernelFunction:
         network, call = self._bind(*args, **kwargs)
+        sources = jax.tree.leaves(call.compiled.lowering.sources)
+        if any(0 in k.shape1 + k.shape2 for k in sources):
+            return self  # Nothing is fused for an empty set, so its packing suits no other size.
         return _Packed(network, cache.structure_of(self.layer), call.compiled.widens)
 
     @classmethod

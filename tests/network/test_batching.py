@@ -157,3 +157,13 @@ def test_outputs_with_and_without_pairs_of_positions():
     found, whole = (f(X, None, "nngp") for f in (nb.batch(kernel_fn, 2, 1), kernel_fn))
     for tiled, expected in zip(found, whole, strict=True):
         assert_close(tiled, expected)
+
+
+@pytest.mark.parametrize(("get", "options"), [("ntk", {"batch_size": 4}), ("cov1", {})])
+def test_a_pooled_network_takes_an_empty_set(get, options):
+    x = np.random.default_rng(0).normal(size=(6, 3, 2)).astype(np.float32)
+    pooled = stax.Conv(2, (2,), W_std=1.5), stax.Relu(), stax.GlobalAvgPool(), stax.Dense(1)
+    kernel_fn = stax.serial(*pooled).kernel_fn
+    found = nb.batch(kernel_fn, device_count=1, **options)(x, x[:0], get)
+    expected = kernel_fn(x, x, get)
+    np.testing.assert_allclose(found, expected[:, :0] if get == "ntk" else expected, rtol=1e-5)

@@ -54,7 +54,7 @@ def _sides(size: int, bound: int, lanes: int) -> list[int]:
 def segments(job: Job, tile: Tile, shards: Sequence[int]) -> list[int]:
     """Into how many pieces each dimension is cut, when it is first split into `shards`."""
     counts = [
-        parts * ceil_div(ceil_div(size, parts), side)
+        parts * ceil_div(ceil_div(size, parts), max(side, 1))
         for size, side, parts in zip(job.sizes, tile, shards, strict=True)
     ]
     if job.square:

@@ -191,7 +191,7 @@ def _fit(job: Job, resources: Resources, profiler: Profiler, strategy: str, why:
     if job.options.strategy != JIT_OF_BATCH and not times.on_host and count <= resources.devices:
         strategy = WHOLE if tile == tiling.local_sizes(job, times.shards) else strategy
     seconds = times.seconds(tile)
-    slowdown = seconds / times.seconds(tiles[-1])
+    slowdown = seconds / times.seconds(tiles[-1]) if seconds else 1.0  # An empty set takes none.
     if strategy == WHOLE:
         verdict = "It all fits at once"
     elif slowdown > _WORTHWHILE:
