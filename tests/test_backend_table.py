@@ -32,6 +32,8 @@ def concatenated(axis):
 def cases():
     """By label, a network and the keywords of its call. A label tells apart a layer's forms."""
     forms = {
+        ("Conv", ""): after_weights(),
+        ("Conv", "with a dilation"): after_weights(stax.Conv(2, (2, 1), dilation=(2, 1))),
         ("DotGeneral", "by a scalar"): after_weights(stax.DotGeneral(rhs=0.5)),
         ("DotGeneral", "by an array"): after_weights(
             stax.DotGeneral(rhs=np.ones(3), dimension_numbers=(((1,), (0,)), ((), ())))
