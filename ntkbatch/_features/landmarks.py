@@ -1,9 +1,10 @@
 """Choosing landmarks, and the matrices that make features of them. It all runs in NumPy."""
 
+import importlib
 from collections.abc import Callable
+from types import ModuleType
 
 import numpy as np
-import scipy.linalg
 
 from ntkbatch._core.division import ceil_div
 
@@ -76,11 +77,11 @@ def whitening(kernel: np.ndarray) -> np.ndarray:
     while jitter < 1:
         np.multiply(kernel, scale[:, None], out=work)
         work *= scale
-        # A factor that only just exists would magnify rounding, so it is sought with less jitter.
         work[range(size), range(size)] = 1 + jitter
-        upper, failed = scipy.linalg.lapack.dpotrf(work, overwrite_a=True)
+        upper, failed = _scipy().lapack.dpotrf(work, overwrite_a=True)
+        # A factor that only just exists would magnify rounding.
         if not failed and np.diagonal(upper).min() ** 2 > jitter / 2:
-            inverse, _ = scipy.linalg.lapack.dtrtri(upper, overwrite_c=True)
+            inverse, _ = _scipy().lapack.dtrtri(upper, overwrite_c=True)
             inverse *= scale[:, None]
             return inverse.astype(kernel.dtype, order="C")
         jitter *= 8
@@ -100,8 +101,8 @@ def principal(rows: np.ndarray, count: int, tolerance: float = 0.0) -> np.ndarra
     gram = np.zeros((tall.shape[1],) * 2, order="F")
     for start in range(0, len(tall), 1024):
         part = tall[start : start + 1024].astype(float) / unit
-        gram = scipy.linalg.blas.dsyrk(1.0, part.T, 1.0, gram, overwrite_c=True)
-    values, vectors = scipy.linalg.eigh(gram, lower=False, overwrite_a=True, driver="evd")
+        gram = _scipy().blas.dsyrk(1.0, part.T, 1.0, gram, overwrite_c=True)
+    values, vectors = _scipy().eigh(gram, lower=False, overwrite_a=True, driver="evd")
     if values[-1] <= 0:
         return np.eye(rows.shape[1], 1, dtype=rows.dtype)
     least = max(tolerance, (16 * np.finfo(rows.dtype).eps) ** 2, len(values) * 1e-16)
@@ -109,3 +110,8 @@ def principal(rows: np.ndarray, count: int, tolerance: float = 0.0) -> np.ndarra
     count = min(count, _LANES * ceil_div(needed, _LANES) if tolerance else needed)
     top = vectors[:, ::-1][:, :count].astype(rows.dtype)
     return top if is_tall else np.linalg.qr(tall @ top)[0]
+
+
+def _scipy() -> ModuleType:
+    """Imported on use, since it would slow the import of the package."""
+    return importlib.import_module("scipy.linalg")

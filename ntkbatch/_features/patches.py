@@ -122,7 +122,11 @@ class Builder:
         if pooled.positions == 1:
             biases = sum(isinstance(op, ops.Affine) and bool(op.b_var) for op in readout)
             width = max(rank - biases, 1)
-            count = self.widths.last_landmarks(width, self.examples)
+            count, allowed = self.widths.last_landmarks(width, self.examples), self.spare(0)
+            while count > width and allowed < landmarks.principal_bytes(
+                _rows_for(count), count, self.dtype
+            ):
+                count = max(3 * count // 4, width)
         else:
             count, width = self.widths.landmarks(draft.positions), self._flat_width(pooled)
         draft, whiten = self._compared(draft, op, count, mix)

@@ -102,6 +102,6 @@ def positions(
         places = rng.random((real, size)).argsort(1)[:, :each] + size * np.arange(real)[:, None]
         for target, source in zip(rows[:2], block_at(start // block), strict=False):
             if target is not None:
-                source = np.asarray(source).reshape(block * size, target.shape[1])
-                target[start * each : (start + real) * each] = checked(source[places.ravel()])
+                flat = np.asarray(source).reshape(block * size, target.shape[1])
+                target[start * each : (start + real) * each] = checked(flat[places.ravel()])
     return rows

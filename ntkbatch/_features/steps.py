@@ -155,10 +155,10 @@ class Normalize(Step):
     """As `ops.Normalize`, with `eps` for the square of its floor."""
 
     _children = ("eps",)
-    eps: ArrayLike
+    eps: Array
     over_positions: bool
 
-    def __init__(self, eps: ArrayLike, over_positions: bool) -> None:
+    def __init__(self, eps: Array, over_positions: bool) -> None:
         self._set(eps=eps, over_positions=over_positions)
 
     def __call__(self, state: Features) -> Features:

@@ -93,7 +93,7 @@ def assert_exact(layers, shape, get, tolerance=2e-4, axis=0):
 @pytest.mark.parametrize(
     ("name", "get"),
     [
-        pytest.param(name, get, marks=() if (name, get) == ("residual", "ntk") else thorough)
+        pytest.param(name, get, marks=() if (name, get) == ("myrtle", "ntk") else thorough)
         for name in NETWORKS
         for get in ("nngp", "ntk")
     ],
