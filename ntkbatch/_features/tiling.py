@@ -132,8 +132,8 @@ def _plan(
     half = (room(limit, result_bytes + least, what, "Pass fewer at a time") + least) // 2
     chunk = even_piece(count, min(_CHUNK[platform != "cpu"], half // vector_bytes))
     if isinstance(todo[0], steps.Compare):
-        # Its landmarks are read again for each chunk.
-        chunk = even_piece(count, min(_CHUNK[1], half // vector_bytes))
+        # Its landmarks are read again for each chunk, and the engine needs room beside the chunk.
+        chunk = even_piece(count, min(_CHUNK[1], half // (4 * vector_bytes)))
         todo = (todo[0]._replace(memory_limit=limit and limit // 2), *todo[1:])
     block_bytes = min(half, _BLOCK_BYTES.get(platform, _BLOCK_BYTES_ELSEWHERE))
     return todo, Tiles(images, even_piece(chunk, block_bytes // max(image_bytes, 1)), chunk)
