@@ -7,7 +7,6 @@ import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-import jax
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
 from sklearn.utils import Tags
@@ -15,7 +14,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ntkbatch import predict, stax
-from ntkbatch._core import arguments, arrays
+from ntkbatch._core import arguments, arrays, cache
 from ntkbatch._core.types import TreeDef
 from ntkbatch._layers.combinators import as_layer
 from ntkbatch._network.kernel_fn import KernelFn
@@ -103,7 +102,7 @@ class NeuralKernelEstimator(BaseEstimator):
                 error.add_note("If the rows of X are images, give their shape as `input_shape=`.")
             raise
         if isinstance(kernel_fn, KernelFn):
-            _keeper(jax.tree.structure(kernel_fn))[:] = [kernel_fn]
+            _kept_programs(cache.structure_of(kernel_fn))[:] = _programs_of(kernel_fn)
         return self
 
     def _test_set(self, X: object) -> np.ndarray:
@@ -118,9 +117,18 @@ class NeuralKernelEstimator(BaseEstimator):
 
 
 @functools.lru_cache(_KEPT_STRUCTURES)
-def _keeper(structure: TreeDef) -> list[KernelFn]:
+def _kept_programs(structure: TreeDef) -> list[cache.ProgramCache]:
     """Programs are freed with their last network, and a search drops each before it comes back."""
     return []
+
+
+def _programs_of(kernel_fn: KernelFn) -> list[cache.ProgramCache]:
+    """Those of the engine, and those of the network itself."""
+    layer = kernel_fn.layer
+    return [
+        cache.programs_for(kernel_fn, cache.structure_of(kernel_fn)),
+        cache.programs_for(layer, (KernelFn, cache.structure_of(layer))),
+    ]
 
 
 class NeuralKernelRegressor(MultiOutputMixin, RegressorMixin, NeuralKernelEstimator):
