@@ -70,7 +70,7 @@ class NeuralKernelEstimator(BaseEstimator):
         return stax.serial(*[dense, stax.Relu()] * depth, dense).kernel_fn
 
     def _training_set(self, X: object, y: object, **checks: bool) -> tuple[np.ndarray, np.ndarray]:
-        vars(self).pop("posterior_", None)  # If this fit fails, the last one must not answer.
+        self.__dict__.pop("posterior_", None)  # If this fit fails, the last one must not answer.
         X, labels = validate_data(self, X, y, **_INPUTS, **checks)
         x = np.asarray(arrays.as_data(X, "X"))
         self.input_shape_ = self._example_shape(x.shape[1:])
