@@ -24,6 +24,7 @@ from ntkbatch._layers.graphs import Aggregate, AggregateImplementation
 from ntkbatch._layers.linear import DotGeneral, ImageResize, Index, Slice
 from ntkbatch._layers.merging import FanInConcat, FanInProd, FanInSum
 from ntkbatch._layers.pooling import AvgPool, Flatten, GlobalAvgPool, GlobalSumPool, SumPool
+from ntkbatch._layers.recurrent import RNN
 from ntkbatch._layers.regularizers import Dropout, LayerNorm
 from ntkbatch._layers.repetition import repeat
 from ntkbatch._network.masks import MaskedArray, unmask_fn
@@ -31,6 +32,7 @@ from ntkbatch._network.requirements import Bool, Diagonal
 from ntkbatch._network.windows import Padding
 
 __all__ = [
+    "RNN",
     "ABRelu",
     "Abs",
     "Aggregate",

@@ -11,6 +11,8 @@ Without it, and with the "IDENTITY" mechanism, for <,> the sum over pairs of pos
 
     K' = w^2 c^2 A <A, V> + b^2
     T' = w^2 c^2 ((4 A + T_A) <A, V> + A <T_A, V> + A <A, T_V>) + b^2
+
+If it is causal, the keys after a query are hidden from it in G, and <,> sums up to the two queries.
 """
 
 import enum
@@ -95,6 +97,7 @@ class GlobalSelfAttention(Axial):
         val_pos_emb: Whether values see the embeddings, as queries and keys do.
         batch_axis: The axis that counts examples.
         channel_axis: The axis that counts channels.
+        causal: Whether a position attends only to itself and to earlier ones, along one axis.
 
     Returns:
         A layer whose output has the input's positions, and `n_chan_out` channels.
@@ -123,6 +126,7 @@ class GlobalSelfAttention(Axial):
     n_chan_pos_emb: int | None
     W_pos_emb_std: Scalar
     val_pos_emb: bool
+    causal: bool = False
 
     def __init__(
         self,
@@ -145,6 +149,8 @@ class GlobalSelfAttention(Axial):
         val_pos_emb: bool = False,
         batch_axis: int = 0,
         channel_axis: int = -1,
+        *,
+        causal: bool = False,
     ) -> None:
         positive, scalar, choice = arguments.positive, arguments.scalar, arguments.choice
         self._set(
@@ -167,6 +173,8 @@ class GlobalSelfAttention(Axial):
             val_pos_emb=bool(val_pos_emb),
         )
         self._set_axes(batch_axis, channel_axis)
+        if arguments.flag("causal", causal):
+            self._set(causal=True)
 
     def _requirements(self) -> Requirements:
         opaque = self.pos_emb_decay_fn is not None
@@ -183,6 +191,11 @@ class GlobalSelfAttention(Axial):
             raise ValueError(
                 f"{who} adds embeddings of {self.n_chan_pos_emb} channels to an input of "
                 f"{shape[self.channel_axis]}. Leave `n_chan_pos_emb` out, or use 'CONCAT'."
+            )
+        if self.causal and len(shape) != 3:
+            raise ValueError(
+                f"{who} is causal, and needs one axis of positions, but its input has the shape "
+                f"{shape}. Reshape the data to a sequence."
             )
         return self._with_width(shape, self.n_chan_out)
 
@@ -204,6 +217,10 @@ class GlobalSelfAttention(Axial):
 
     def _attend(self, logits: Array, hidden: Array | None) -> Array:
         """The attention weights. Keys are on the last axis."""
+        if self.causal:
+            later = ~np.tri(logits.shape[-1], dtype=bool)
+            later = jnp.broadcast_to(later, logits.shape)
+            hidden = later if hidden is None else hidden | later
         if hidden is not None:
             softmax = self.attention_mechanism == "SOFTMAX"
             logits = jnp.where(hidden, jnp.finfo(logits.dtype).min / 2 if softmax else 0, logits)
@@ -212,6 +229,7 @@ class GlobalSelfAttention(Axial):
     def _run(
         self, params: Params, x: Array, mask: Array | None, options: Keywords, who: str
     ) -> Array:
+        self._shape(x.shape, who)
         W_query, W_key, W_value, W_out, b, table = params
         assert W_key is not None and W_value is not None and W_out is not None
         axes = self.batch_axis, self.channel_axis
@@ -324,6 +342,8 @@ class GlobalSelfAttention(Axial):
 
     def _untied(self, A: dict[str, Array], V: dict[str, Array]) -> dict[str, Array]:
         def inner(a: Array, b: Array) -> Array:
+            if self.causal:
+                return (a * b).cumsum(-1).cumsum(-2)
             return (a * b).sum(-1, keepdims=True).sum(-2, keepdims=True)
 
         mixed = {name: A[name] * inner(A[name], V[name]) for name in A if name != "ntk"}

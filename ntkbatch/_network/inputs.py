@@ -141,7 +141,8 @@ def _describe_arrays(shape1: Shape, shape2: Shape, options: KernelOptions) -> Ke
         if 0 in example:
             raise ValueError(f"Examples of shape {example} have no features. Check their axes.")
     if diagonal_spatial is None:
-        diagonal_spatial = bool(needs.diagonal) and example1 == example2
+        skips = needs.skips_hidden and options.keywords["mask_constant"] is not None
+        diagonal_spatial = bool(needs.diagonal) and example1 == example2 and not skips
     return KernelState(
         **dict.fromkeys((*MATRICES, "x1_is_x2")),  # type: ignore[arg-type]
         is_gaussian=False,

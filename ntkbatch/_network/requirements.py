@@ -76,7 +76,9 @@ class Requirements(NamedTuple):
     foreign: bool = False
     """Whether its kernel rule is the user's, and so may take any keyword and not be traceable."""
     centres: bool = False
-    """Whether it subtracts its input's mean."""
+    """Whether it may read its input's means, as a layer that subtracts them does."""
+    skips_hidden: bool = False
+    """Whether it steps over hidden positions, and so under a mask reads unequal ones."""
     overrides_axes: bool = False
     """Whether the call named an axis in place of the network's default one."""
 
@@ -108,4 +110,5 @@ class Requirements(NamedTuple):
             self.opaque or other.opaque,
             self.foreign or other.foreign,
             self.centres or other.centres,
+            self.skips_hidden or other.skips_hidden,
         )

@@ -98,7 +98,7 @@ def _alike_at_first(networks: Sequence[KernelRule], keys: _Keys) -> list[list[in
         for place in places if len(places) > 1 else ():
             needs = requirements_of(networks[place])
             if not needs.foreign:  # A rule of the user's cannot run dry.
-                layout = needs.batch_axis, needs.channel_axis, needs.full_batch
+                layout = needs.batch_axis, needs.channel_axis, needs.full_batch, needs.skips_hidden
                 reading = *layout, bool(needs.diagonal), networks[place]._nesting(None)
                 groups.setdefault((key, reading), []).append(place)
     return list(groups.values())

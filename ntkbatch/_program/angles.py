@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from ntkbatch._core.sameness import pin
 
@@ -82,6 +83,22 @@ def arc(k: jax.Array, scale: jax.Array, gap: jax.Array, t: jax.Array) -> tuple[j
     moving = jnp.sqrt(gap * (2 - gap))
     t = pin(jnp.arctan2(moving, 1 - gap), t)
     return k, t, pin(scale * jnp.where(cusp, sine, moving) - t * k, value)
+
+
+def rectified(
+    a: ArrayLike, b: ArrayLike, k: jax.Array, scale: jax.Array, gap: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """For f(x) = a min(x, 0) + b max(x, 0): E[f(u) f(v)], E[f'(u) f'(v)] and the outputs' gap.
+
+    Cho and Saul (2009), "Kernel methods for deep learning", for two slopes.
+    """
+    a, b = jnp.asarray(a), jnp.asarray(b)
+    mean, bend = (a * a + b * b) / 2, (a - b) ** 2 / (2 * np.pi)
+    defined = jnp.where(scale == 0, 1, gap)
+    t = angle(defined)
+    k, slope, above = arc(k, scale, defined, t)
+    ratio = lax.stop_gradient(bend / jnp.where(mean == 0, 1, mean))
+    return mean * k + bend * above, mean - bend * slope, snapped(gap - ratio * excess(t), gap)
 
 
 def arcsine(sine: jax.Array, cosine: jax.Array) -> jax.Array:

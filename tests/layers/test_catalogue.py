@@ -17,8 +17,14 @@ with np.load(pathlib.Path(__file__).parents[1] / "oracle" / "catalogue.npz") as 
 def test_names_and_signatures():
     ours, theirs = signatures.of(stax), signatures.stored()
     assert set(ours) == set(stax.__all__)
-    assert set(ours) - set(theirs) == {"Tanh"}
-    assert {name: ours.get(name) for name in theirs} == theirs
+    assert set(ours) - set(theirs) == {"Elu", "RNN", "Silu", "Softplus", "Tanh"}
+    convolutions = ("Conv", "ConvLocal", "ConvTranspose")
+    added = dict.fromkeys(convolutions, ", keyword dilation=None, keyword trainable=True") | {
+        "Dense": ", keyword trainable=True",
+        "GlobalSelfAttention": ", keyword causal=False",
+        "Padding": ", CAUSAL=CAUSAL",
+    }
+    assert all(ours[name] == theirs[name] + added.get(name, "") for name in theirs)
 
 
 @pytest.mark.parametrize("name", catalogue.EVERYDAY)

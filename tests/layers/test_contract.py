@@ -45,6 +45,7 @@ LAYERS = {
         lambda h: stax.GlobalSelfAttention(2, 2, 2, 1, True, *[h] * 5, W_pos_emb_std=h),
         6,
     ),
+    "RNN": (lambda h: stax.RNN(2, stax.LeakyRelu(h / 4), h, h, h), 4),
     "Relu": (lambda h: stax.Relu(), 0),
     "LeakyRelu": (lambda h: stax.LeakyRelu(h), 1),
     "Abs": (lambda h: stax.Abs(), 0),
@@ -84,6 +85,8 @@ def network(name, h):
     if name in ("FanOut", "parallel") or name.startswith("FanIn"):
         merge = name if name.startswith("FanIn") else "FanInSum"
         middle = [LAYERS[part][0](h) for part in ("FanOut", "parallel", merge)]
+    if name == "RNN":
+        middle.insert(0, stax.Index(stax.Slice[:, :, 0]))
     return stax.serial(stax.Dense(2, h, 0.1), *middle, stax.Flatten())
 
 

@@ -90,20 +90,11 @@ def _share_of_gap(part: BlockState, r: jax.Array) -> jax.Array:
 
 
 def ab_relu(op: ops.ABRelu, state: BlockState) -> BlockState:
-    """Cho and Saul (2009), "Kernel methods for deep learning", for two slopes."""
     a, b = jnp.asarray(op.a), jnp.asarray(op.b)
-    mean, bend = (a * a + b * b) / 2, (a - b) ** 2 / (2 * np.pi)
     scale = lax.mul(*state.spread(angles.root(state.q)))
-    gap = jnp.where(scale == 0, 1, state.gap)
-    t = angles.angle(gap)
-    nngp, slope, excess = angles.arc(state.nngp, scale, gap, t)
-    ratio = lax.stop_gradient(bend / jnp.where(mean == 0, 1, mean))
-    return state.replace(
-        nngp=mean * nngp + bend * excess,
-        ntk=None if state.ntk is None else (mean - bend * slope) * state.ntk,
-        gap=angles.snapped(state.gap - ratio * angles.excess(t), state.gap),
-        q=mean * state.q,
-    )
+    nngp, slope, gap = angles.rectified(a, b, state.nngp, scale, state.gap)
+    ntk = None if state.ntk is None else slope * state.ntk
+    return state.replace(nngp=nngp, ntk=ntk, gap=gap, q=(a * a + b * b) / 2 * state.q)
 
 
 def erf(op: ops.Erf, state: BlockState) -> BlockState:

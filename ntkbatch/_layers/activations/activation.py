@@ -11,10 +11,11 @@ from jax import Array, lax
 
 from ntkbatch._core import arrays
 from ntkbatch._core.hints import stored
+from ntkbatch._core.sameness import pin
 from ntkbatch._network.layer import Params
 from ntkbatch._network.state import Changes, KernelState, Scaled, spread
 from ntkbatch._network.unary import Unary
-from ntkbatch._program import ops
+from ntkbatch._program import angles, ops
 from ntkbatch._program.pair import Pair
 
 
@@ -29,6 +30,13 @@ class Activation(Unary):
 
     def _moments(self, cov: Array, q1: Array, q2: Array) -> tuple[Array, Array]:
         """E[f(u) f(v)] and E[f'(u) f'(v)]. The variances broadcast against `cov`."""
+        raise NotImplementedError
+
+    def _moments_by_gap(
+        self, cov: Array, gap: Array, before: tuple[Array, Array], after: tuple[Array, Array]
+    ) -> tuple[Array, Array, Array]:
+        """The same at the angle of `gap`, and the outputs' gap. It is given the two variances
+        `before` and `after` it."""
         raise NotImplementedError
 
     def _describe(self, k: KernelState, who: str) -> Changes:
@@ -100,6 +108,16 @@ class Pointwise(Activation):
 
     def _moments(self, cov: Array, q1: Array, q2: Array) -> tuple[Array, Array]:
         return self._expectations(Pair.of(cov, q1, q2))
+
+    def _moments_by_gap(
+        self, cov: Array, gap: Array, before: tuple[Array, Array], after: tuple[Array, Array]
+    ) -> tuple[Array, Array, Array]:
+        # A steep formula magnifies rounding, which would leave equal variables with a gap.
+        same = angles.coincide(jnp.where(gap < jnp.finfo(gap.dtype).eps ** 2, 0, gap), *before)
+        value, slope = self._expectations(Pair.of(cov, *before, jnp.where(same, 0, gap)))
+        value = pin(value, jnp.where(same, jnp.maximum(*after), value))
+        r1, r2 = map(angles.inverse_root, after)
+        return value, slope, jnp.where(same, 0, angles.gap_from_cosine(value * r1 * r2))
 
     def _lower(self, k: KernelState) -> ops.Op | str:
         return ops.Pointwise(self)

@@ -44,6 +44,12 @@ class Rectifier(Activation):
         value, slope = _relu_moments(cov, q1, q2)
         return a * b * cov + (a - b) ** 2 * value, a * b + (a - b) ** 2 * slope
 
+    def _moments_by_gap(
+        self, cov: Array, gap: Array, before: tuple[Array, Array], after: tuple[Array, Array]
+    ) -> tuple[Array, Array, Array]:
+        scale = angles.root(before[0]) * angles.root(before[1])
+        return angles.rectified(*self._slopes(), cov, scale, gap)
+
     def _lower(self, k: KernelState) -> ops.Op:
         return ops.ABRelu(*self._slopes())
 
