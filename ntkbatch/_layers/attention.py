@@ -218,8 +218,7 @@ class GlobalSelfAttention(Axial):
     def _attend(self, logits: Array, hidden: Array | None) -> Array:
         """The attention weights. Keys are on the last axis."""
         if self.causal:
-            later = ~np.tri(logits.shape[-1], dtype=bool)
-            later = jnp.broadcast_to(later, logits.shape)
+            later = jnp.broadcast_to(~np.tri(logits.shape[-1], dtype=bool), logits.shape)
             hidden = later if hidden is None else hidden | later
         if hidden is not None:
             softmax = self.attention_mechanism == "SOFTMAX"
