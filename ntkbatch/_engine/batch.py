@@ -133,8 +133,8 @@ class BatchedKernel:
             x: The examples.
             k: How many eigenvalues, from 1 to the kernel's side.
             *args: With `kwargs`, what else the kernel function takes, such as `get`.
-            tolerance: It stops when each |K v - λ v| is below this share of λ, or is down to
-                rounding. By default 1e-4, or for a float64 kernel 1e-9.
+            tolerance: It stops when the length of each K v - λ v is below this share of λ, or is
+                down to rounding. By default 1e-4, or for a float64 kernel 1e-9.
             max_passes: The most products with the kernel that it may take.
 
         Returns:
