@@ -5,8 +5,10 @@ This is block Lanczos (Golub and Underwood 1977) with full reorthogonalization a
 Eᵀ picks the last block. For H y = θ y, the residual of (θ, V y) then has the norm |B Eᵀ y|.
 """
 
+import contextlib
 import importlib
 from collections.abc import Callable
+from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
@@ -93,13 +95,19 @@ def dense(matrix: np.ndarray, count: int) -> Eigenpairs:
     """The same from a matrix that is held, by LAPACK in float64."""
     side, scale = len(matrix), max(matrix.max(), -matrix.min())
     require_symmetric(matrix, scale)
-    values, vectors = importlib.import_module("scipy.linalg").eigh(
-        np.array(matrix.T, np.float64, order="F"),
-        overwrite_a=True,
-        check_finite=False,
-        subset_by_index=(side - count, side - 1),
-    )
-    return Eigenpairs(values[::-1], vectors[:, ::-1].astype(matrix.dtype), np.zeros(count), 1)
+
+    def decomposed(**options: object) -> tuple[np.ndarray, np.ndarray]:
+        work, eigh = np.array(matrix.T, np.float64, order="F"), _scipy().eigh
+        return eigh(work, overwrite_a=True, check_finite=False, **options)
+
+    # Bisection can lose values where the range ends inside a cluster. QR is slower, and cannot.
+    values = np.zeros(0)
+    with contextlib.suppress(np.linalg.LinAlgError):
+        values, vectors = decomposed(subset_by_index=(side - count, side - 1))
+    if len(values) != count:
+        values, vectors = decomposed(driver="ev")
+    top = vectors[:, ::-1][:, :count].astype(matrix.dtype)
+    return Eigenpairs(values[::-1][:count], top, np.zeros(count), 1)
 
 
 def require_symmetric(matrix: np.ndarray, scale: float) -> None:
@@ -113,8 +121,11 @@ def require_symmetric(matrix: np.ndarray, scale: float) -> None:
 
 def _qr(block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """In the place of `block`."""
-    qr = importlib.import_module("scipy.linalg").qr
-    return qr(block, overwrite_a=True, mode="economic", check_finite=False)
+    return _scipy().qr(block, overwrite_a=True, mode="economic", check_finite=False)
+
+
+def _scipy() -> ModuleType:
+    return importlib.import_module("scipy.linalg")
 
 
 class _Basis:

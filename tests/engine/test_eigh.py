@@ -11,6 +11,7 @@ from support.kernels import examples, logged_plans, mlp, mlp_ntk
 import ntkbatch as nb
 from ntkbatch import stax
 from ntkbatch._core import compat
+from ntkbatch._engine import lanczos
 
 X = examples(300, 4)
 SMALL = 300**2 * 4
@@ -92,6 +93,18 @@ def test_hard_spectra(name, rotated):
 def test_any_number_up_to_all(k):
     x = X[:40].astype(float)
     assert_eigenpairs(nb.batch(linear).eigh(x, k), x @ x.T, 1e-9, 1e-13)
+
+
+@pytest.mark.parametrize("k", [1, 2, 3])
+def test_a_held_kernel_whose_kth_eigenvalue_is_repeated(k):
+    """As that of one-hot inputs is. LAPACK's bisection finds none of some such matrices' values."""
+    for n in range(12, 40):
+        for off in (0.31831, 1 / np.pi, 0.1):
+            kernel = (1 - off) * np.eye(n) + off
+            values, vectors = lanczos.dense(kernel, k)[:2]
+            np.testing.assert_allclose(values, [1 + (n - 1) * off] + [1 - off] * (k - 1), 1e-13)
+            np.testing.assert_allclose(kernel @ vectors, vectors * values, atol=1e-13)
+            np.testing.assert_allclose(vectors.T @ vectors, np.eye(k), atol=1e-13)
 
 
 @pytest.mark.thorough
