@@ -4,6 +4,7 @@ import functools
 import logging
 import pathlib
 import pickle
+import threading
 import tracemalloc
 
 import jax
@@ -186,6 +187,24 @@ def test_data_on_disk_stay_there_and_a_mesh_agrees(tmp_path):
     assert posterior.mean(X[:0]).shape == (0, 2)
     mesh = jax.sharding.Mesh(np.array(jax.devices()[1:3]), ("tiles",))
     assert_close(fit(mesh=mesh).mean(X[:7]), fitted().mean(X[:7]), 1e-4, 1)
+
+
+@pytest.mark.parametrize("wide", [False, pytest.param(True, marks=thorough)])
+def test_the_devices_of_a_mesh_work_at_the_same_time(wide, monkeypatch):
+    together, call, met = threading.Barrier(2, timeout=100), nb.FeatureMap.__call__, []
+
+    def meeting(phi, x):
+        if threading.current_thread() is not threading.main_thread():
+            met.append(together.wait())
+        return call(phi, x)
+
+    monkeypatch.setattr(nb.FeatureMap, "__call__", meeting)
+    monkeypatch.setattr("ntkbatch._predict.kernels.feature_stream._MOST_ROWS", 16)
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[1:3]), ("tiles",))
+    with compat.enable_x64(wide):
+        posterior = fit(mesh=mesh, diag_reg=1e-2)
+        assert sorted(met) == [0, 1]
+        assert_close(posterior.mean(Z), Process(posterior, 1e-2).mean(Z), 1e-4, 1)
 
 
 @pytest.mark.parametrize("score", ["mse", "log_likelihood", "validation"])

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import pickle
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -105,19 +106,26 @@ class FeatureStream:
         starts = range(0, count, size)[first::step]
         with compat.outside_transforms():
             copies = [_moved(self.maps, device) for device in devices[: len(starts)]]
+        x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
 
-        def started(start: int, device: Device, maps: Sequence[FeatureMap]) -> list[jax.Array]:
+        def read(start: int) -> PyTree:
             stop = min(start + size, count)
-            x = jax.tree.map(arrays.in_memory, examples.take(slice(stop - size, stop), axis).x)
-            with compat.outside_transforms(), jax.default_device(device):
+            return jax.tree.map(arrays.in_memory, examples.take(slice(stop - size, stop), axis).x)
+
+        def features(x: PyTree, device: Device, maps: Sequence[FeatureMap]) -> list[jax.Array]:
+            with compat.outside_transforms(), compat.enable_x64(x64), jax.default_device(device):
                 return [phi(_moved(x, device)) for phi in maps]
 
-        with Progress(count, self.source.progress, "example") as bar:
+        with (
+            Progress(count, self.source.progress, "example") as bar,
+            ThreadPoolExecutor(len(devices)) as threads,
+        ):
             for at in range(0, len(starts), len(devices)):
                 turn = starts[at : at + len(devices)]
-                for start, results in zip(
-                    turn, list(map(started, turn, devices, copies)), strict=True
-                ):
+                # A map waits for its device, so each gets a thread. The first turn compiles.
+                each = threads.map if at and len(turn) > 1 else map
+                found = list(each(features, map(read, turn), devices, copies))
+                for start, results in zip(turn, found, strict=True):
                     rows = slice(start, min(start + size, count))
                     yield rows, [np.asarray(x, np.float64)[start - rows.stop :] for x in results]
                     bar.move_to(rows.stop)
