@@ -1,6 +1,7 @@
 """From a kernel function and some examples to the steps of a map, and their measured error."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 
@@ -82,7 +83,10 @@ class Problem:
         # The last activation needs the most, and what is known of that is checked before any work.
         candidates = min(self.widths.candidates(rank), len(index) * positions)
         spare = self._spare(landmarks.peak_bytes(candidates, 0, rank, self.dtype))
-        block = min(max(_BLOCK_POSITIONS // positions, 1), len(index), 256)
+        # A block's features, of two kinds, are held before and after a step.
+        widest = 4 * self.dtype.itemsize * self.widths.landmarks(positions)
+        block = max(min(_BLOCK_POSITIONS, spare // 4 // widest) // positions, 1)
+        block = min(block, len(index), 256)
         page = block * max(_PAGE_BYTES // (block * size * self.dtype.itemsize), 1)
         cache = sample.Cache(min(spare // 4, _CACHE_BYTES))
 
@@ -95,8 +99,9 @@ class Problem:
         outline = Features(jax.ShapeDtypeStruct((block, *self.example_shape), self.dtype))  # type: ignore[arg-type]
         first = steps.Read(self.lowered.channel_axis, self.get == "ntk")
         builder = patches.Builder(self.widths, len(index), cache, self.dtype, self.rng, self._spare)
+        run = functools.partial(tiling.run, free=spare // 2, limit=self.memory_limit)
         try:
-            draft = patches.Draft((), outline, block_at).then(first)
+            draft = patches.Draft((), outline, block_at, run).then(first)
             return builder.network(draft, self.lowered.program, self.get)
         finally:
             cache.shrink(0)

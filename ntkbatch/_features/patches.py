@@ -13,7 +13,6 @@ from ntkbatch._features.steps import Features, Step, Steps
 from ntkbatch._features.widths import Widths
 from ntkbatch._program import ops
 
-_run = jax.jit(steps.run)
 _join = jax.jit(steps.joined)
 _diagonal = jax.jit(steps.Activate.diagonal)
 _POOLS = ops.AvgPool, ops.GlobalAvgPool
@@ -27,15 +26,20 @@ class Draft:
     outline: Features
     """The shapes of a block after them."""
     start: Callable[[int], Features]
+    run: Callable[[Steps, Features], Features]
     pending: Steps = ()
     """Those that `start` has yet to go through. They are compiled together."""
 
     def then(self, *more: Step) -> "Draft":
         outline = jax.eval_shape(steps.run, more, self.outline)
-        return Draft(self.steps + more, outline, self.start, self.pending + more)
+        return Draft(self.steps + more, outline, self.start, self.run, self.pending + more)
+
+    def starting(self, start: Callable[[int], Features]) -> "Draft":
+        """With another way to its blocks, which leaves no steps pending."""
+        return dataclasses.replace(self, start=start, pending=())
 
     def block(self, index: int) -> Features:
-        return _run(self.pending, self.start(index)) if self.pending else self.start(index)
+        return self.run(self.pending, self.start(index)) if self.pending else self.start(index)
 
     @property
     def positions(self) -> int:
@@ -106,7 +110,7 @@ class Builder:
         root = dataclasses.replace(draft, steps=())
         ends = [self._through(root, branch) for branch in op.branches]
         summed = draft.then(steps.Sum(tuple(end.steps for end in ends)))
-        return Draft(summed.steps, summed.outline, lambda i: _join([end.block(i) for end in ends]))
+        return summed.starting(lambda i: _join([end.block(i) for end in ends]))
 
     def _activation(self, draft: Draft, op: ops.Op, pools: ops.Program) -> Draft:
         draft, whiten = self._compared(draft, op, self.widths.landmarks(draft.positions), None)
@@ -151,10 +155,10 @@ class Builder:
 
         diagonal = total(_diagonal(step_at(np.zeros(1, int)), on_device))[:, 0]
         chosen = landmarks.choose(
-            lambda index: total(_run((step_at(index),), on_device)), diagonal, count, self.rng
+            lambda index: total(draft.run((step_at(index),), on_device)), diagonal, count, self.rng
         )
         step = step_at(chosen)
-        own = _run((step,), jax.tree.map(lambda a: a[chosen], points))._replace(lost=None)
+        own = draft.run((step,), jax.tree.map(lambda a: a[chosen], points))._replace(lost=None)
         return draft.then(step), jax.tree.map(lambda k: landmarks.whitening(np.asarray(k)), own)
 
     def _whitened(self, draft: Draft, whiten: Features, count: int, keeps_variance: bool) -> Draft:
@@ -206,7 +210,7 @@ class Builder:
         def start(index: int) -> Features:
             return self.cache.get((draft, index), functools.partial(draft.block, index))
 
-        return Draft(draft.steps, draft.outline, start) if draft.pending else draft
+        return draft.starting(start) if draft.pending else draft
 
     def _root(self, square: jax.typing.ArrayLike) -> jax.Array | None:
         return self._put(np.sqrt(square)) if square else None

@@ -12,7 +12,7 @@ from jax import Array, lax
 from ntkbatch._core import compat
 from ntkbatch._core.division import ceil_div, even_piece
 from ntkbatch._core.types import AnyArray, Shape
-from ntkbatch._features import sample, steps
+from ntkbatch._features import sample, scratch, steps
 from ntkbatch._features.steps import Features, Steps
 from ntkbatch._runtime import devices, memory
 
@@ -20,6 +20,8 @@ _BLOCK_BYTES = {"cpu": 2**25}
 _BLOCK_BYTES_ELSEWHERE = 2**30
 _CHUNK = 256, 4096
 """The most examples that meet the last matrices at once, on a CPU and elsewhere."""
+_MOST_EXCESS = 24
+"""No formula, with its derivative, is taken to hold more than so many times what shapes tell."""
 
 
 class Tiles(NamedTuple):
@@ -47,17 +49,17 @@ def room(limit: int | None, needed: int, what: str, fix: str) -> int:
 def features(todo: Steps, x: AnyArray, axis: int, dtype: np.dtype, limit: int | None) -> Array:
     """Those of examples along this `axis`. Stored ones are read a chunk at a time."""
     count, shape = x.shape[axis], tuple(int(n) for n in np.delete(x.shape, axis))
-    sizes, width = _sizes(todo, shape, dtype), width_of(todo, shape, dtype)
+    width = width_of(todo, shape, dtype)
     if not count:
         return jnp.zeros((0, width), dtype)
     if isinstance(x, jax.core.Tracer) or compat.is_tracing() or _is_traced(todo):
         x = jnp.asarray(x) if isinstance(x, jax.Array) else np.asarray(x[:], dtype)
-        todo, tiles = _plan(todo, sizes, count, limit, 0)
+        todo, tiles = _plan(todo, shape, dtype, count, limit, None)
         return _compiled(todo, jnp.moveaxis(x, axis, 0).astype(dtype), tiles)
     # Sets of nearly equal size share a compiled program.
     step = 2 ** max(count.bit_length() - 3, 0)
     todo, tiles = _plan(
-        todo, sizes, step * ceil_div(count, step), limit, count * width * dtype.itemsize
+        todo, shape, dtype, step * ceil_div(count, step), limit, count * width * dtype.itemsize
     )
     result = _aligned((count, width), dtype)
     heap = memory.Heap(devices.default_device(), 0)
@@ -67,6 +69,16 @@ def features(todo: Steps, x: AnyArray, axis: int, dtype: np.dtype, limit: int | 
         heap.trim()
         result[start : start + len(part)] = np.asarray(_compiled(todo, filled, tiles))[: len(part)]
     return jax.device_put(result)
+
+
+def run(todo: Steps, state: Features, free: int, limit: int | None) -> Features:
+    """`steps.run`, in as many pieces as keep its scratch within `free` bytes, or else the limit."""
+    size = len(state.nngp)
+    while (needed := scratch.measured(_in_pieces, (todo, state), size)) > free and size > 1:
+        size = even_piece(len(state.nngp), scratch.smaller(size, needed, free))
+    if needed > free:
+        room(limit, 2 * needed, "Building the features of one example", "Lower `rank`")
+    return _in_pieces(todo, state, size)
 
 
 def width_of(todo: Steps, shape: Shape, dtype: np.dtype) -> int:
@@ -124,19 +136,36 @@ def _bytes(step: steps.Step, state: Features) -> int:
 
 
 def _plan(
-    todo: Steps, sizes: tuple[int, int, int], count: int, limit: int | None, result_bytes: int
+    todo: Steps, shape: Shape, dtype: np.dtype, count: int, limit: int | None, result: int | None
 ) -> tuple[Steps, Tiles]:
-    images, image_bytes, vector_bytes = sizes
+    """`result` is its bytes, or None under a transform, where a derivative may follow."""
+    images, image_bytes, vector_bytes = _sizes(todo, shape, dtype)
     least, platform = 2 * max(image_bytes, vector_bytes), devices.default_device().platform
-    what = f"Computing the features of {count:,} examples"
-    half = (room(limit, result_bytes + least, what, "Pass fewer at a time") + least) // 2
+    what, held = f"Computing the features of {count:,} examples", result or 0
+    half = (room(limit, held + least, what, "Pass fewer at a time") + least) // 2
     chunk = even_piece(count, min(_CHUNK[platform != "cpu"], half // vector_bytes))
     if isinstance(todo[0], steps.Compare):
         # Its landmarks are read again for each chunk, and the engine needs room beside the chunk.
         chunk = even_piece(count, min(_CHUNK[1], half // (4 * vector_bytes)))
         todo = (todo[0]._replace(memory_limit=limit and limit // 2), *todo[1:])
     block_bytes = min(half, _BLOCK_BYTES.get(platform, _BLOCK_BYTES_ELSEWHERE))
-    return todo, Tiles(images, even_piece(chunk, block_bytes // max(image_bytes, 1)), chunk)
+    tiles = Tiles(images, even_piece(chunk, block_bytes // max(image_bytes, 1)), chunk)
+    estimate = tiles.block * image_bytes + chunk * vector_bytes
+    if isinstance(todo[0], steps.Compare) or _MOST_EXCESS * estimate <= 2 * half:
+        return todo, tiles
+
+    def needed(program: Callable[..., Array]) -> int:
+        x = jax.ShapeDtypeStruct((tiles.chunk, *shape), dtype)
+        return scratch.measured(program, (todo, x), tiles) + 2 * x.size * dtype.itemsize
+
+    while (most := needed(_pulled_back if result is None else _compiled)) > 2 * half:
+        if tiles.chunk == 1:  # A derivative may need more, but none need follow.
+            room(limit, held + needed(_compiled), what, "Build a map of lower `rank`")
+            break
+        block = scratch.smaller(tiles.block, most, 2 * half) if images else 1
+        chunk = tiles.chunk if images and tiles.block > 1 else ceil_div(tiles.chunk, 8)
+        tiles = Tiles(images, even_piece(chunk, block), chunk)
+    return todo, tiles
 
 
 @functools.partial(jax.jit, static_argnames="tiles")
@@ -147,6 +176,17 @@ def _compiled(todo: Steps, x: Array, tiles: Tiles) -> Array:
         return steps.run(todo[tiles.images :], state)
 
     return _mapped(of_chunk, Features(x), tiles.chunk).nngp
+
+
+@functools.partial(jax.jit, static_argnames="tiles")
+def _pulled_back(todo: Steps, x: Array, tiles: Tiles) -> Array:
+    result, pull_back = jax.vjp(lambda x: _compiled(todo, x, tiles), x)
+    return pull_back(result)[0]
+
+
+@functools.partial(jax.jit, static_argnames="size")
+def _in_pieces(todo: Steps, state: Features, size: int) -> Features:
+    return _mapped(functools.partial(steps.run, todo), state, size)
 
 
 def _mapped(function: Callable[[Features], Features], state: Features, size: int) -> Features:

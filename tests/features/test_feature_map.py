@@ -12,6 +12,7 @@ import zarr
 
 import ntkbatch as nb
 from ntkbatch import stax
+from ntkbatch._features import tiling
 
 thorough = pytest.mark.thorough
 RELEASED = pathlib.Path(__file__).with_name("released")
@@ -65,6 +66,38 @@ def test_it_tiles_itself_within_the_limit(network):
     assert slope.memory_analysis().temp_size_in_bytes <= 2 * limit
     with pytest.raises(nb.MemoryBudgetError, match="Pass fewer"):
         phi(np.tile(x, (10, 1, 1)))
+
+
+@thorough
+@pytest.mark.parametrize("activation", [stax.Relu(), stax.Silu()], ids=["Relu", "Silu"])
+def test_a_formulas_own_scratch_counts_against_the_limit(activation, monkeypatch):
+    limit, x, held = 2**23, np.random.default_rng(0).normal(size=(100, 64, 2)), []
+
+    def watched(jitted):
+        def call(*arguments):
+            held.append(jitted.lower(*arguments).compile().memory_analysis().temp_size_in_bytes)
+            return jitted(*arguments)
+
+        call.lower = jitted.lower
+        return call
+
+    kernel_fn = stax.serial(CONV, activation, stax.GlobalAvgPool()).kernel_fn
+    with monkeypatch.context() as patch:
+        for name in ("_in_pieces", "_compiled"):
+            patch.setattr(tiling, name, watched(getattr(tiling, name)))
+        phi = nb.feature_map(kernel_fn, x, "ntk", rank=64, memory_limit=limit)
+        rows = np.asarray(phi(x))
+    slope = jax.jit(jax.grad(lambda x, phi: (phi(x) ** 2).sum())).lower(x, phi).compile()
+    assert max(held) <= limit and slope.memory_analysis().temp_size_in_bytes <= limit
+    whole = np.asarray(nb.feature_map(kernel_fn, x, "ntk", rank=64)(x))
+    assert_near(rows @ rows.T, whole @ whole.T, 1e-3)
+
+
+@thorough
+def test_an_example_too_large_to_build_with_is_refused():
+    x = np.random.default_rng(0).normal(size=(128, 20_000, 2))
+    with pytest.raises(nb.MemoryBudgetError, match="one example"):
+        nb.feature_map(POOLED.kernel_fn, x, "ntk", rank=64, memory_limit="16MiB")
 
 
 @both
