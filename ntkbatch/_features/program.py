@@ -38,7 +38,8 @@ def lower(kernel_fn: KernelFn, shape: Shape, get: str) -> Lowered:
         state = step._kernel(state, place)
         for k in jax.tree.leaves(state):
             if isinstance(k.program, str):
-                raise _refusal(re.sub("(has (no )?)(a )?fused form", r"\1features", k.program))
+                clause = k.program.replace("is fused", "has features")
+                raise _refusal(re.sub("(has (no )?)(a )?fused form", r"\1features", clause))
     if not isinstance(state, KernelState) or state.spatial:
         raise ValueError(
             "Features need a network with one output that has no spatial axes. End it with "

@@ -10,6 +10,7 @@ import numpy as np
 from ntkbatch._core import arrays
 from ntkbatch._core.division import ceil_div
 from ntkbatch._core.types import AnyArray
+from ntkbatch._engine.jobs import transfer
 from ntkbatch._features.steps import Features
 
 _LEAST_EXAMPLES = 128
@@ -19,7 +20,7 @@ _LEAST_EXAMPLES = 128
 def take(x: AnyArray, index: np.ndarray, axis: int, dtype: np.dtype) -> np.ndarray:
     """These examples, with their batch axis first. Of a stored array it reads one chunk at once."""
     if isinstance(x, np.ndarray | jax.Array):
-        part = np.asarray(x[(slice(None),) * axis + (index,)])
+        part = np.asarray(transfer.sliced(x, (*(slice(None),) * axis, index)))  # type: ignore[arg-type]
         return _finite(np.moveaxis(part, axis, 0), dtype)
     result = np.empty((len(index), *np.delete(x.shape, axis)), dtype)
     length = x.chunks[axis] if x.chunks and isinstance(x.chunks[axis], int) else 1
@@ -32,7 +33,7 @@ def take(x: AnyArray, index: np.ndarray, axis: int, dtype: np.dtype) -> np.ndarr
 
 def read(x: AnyArray, start: int, stop: int, axis: int) -> AnyArray:
     """A run of examples, with their batch axis first."""
-    part = arrays.in_memory(x[(slice(None),) * axis + (slice(start, stop),)])
+    part = arrays.in_memory(transfer.sliced(x, (slice(None),) * axis + (slice(start, stop),)))
     return part.transpose(axis, *(i for i in range(part.ndim) if i != axis)) if axis else part
 
 

@@ -17,7 +17,7 @@ def measured(jitted: Any, arguments: tuple[PyTree, ...], static: Hashable) -> in
     """The bytes of `jitted(*arguments, static)`, beside its arguments and results."""
     leaves, tree = jax.tree.flatten(arguments)
     outlines = tuple(map(_outline, leaves))
-    return _measured(jitted, tree, outlines, static, devices.default_device())
+    return _measured(jitted, tree, outlines, static, devices.default_device().platform)
 
 
 def smaller(size: int, needed: int, room: int) -> int:
@@ -31,10 +31,10 @@ def _outline(leaf: Any) -> jax.ShapeDtypeStruct:
 
 
 @functools.lru_cache(64)
-def _measured(jitted: Any, tree: Any, outlines: Any, static: Hashable, device: Any) -> int:
+def _measured(jitted: Any, tree: Any, outlines: Any, static: Hashable, platform: str) -> int:
     with compat.outside_transforms():
         program = jitted.lower(*jax.tree.unflatten(tree, outlines), static).compile()
     if (analysis := program.memory_analysis()) is None:
         return 0
-    unseen = library_scratch(program.as_text() or "") if device.platform == "cpu" else 0
+    unseen = library_scratch(program.as_text() or "") if platform == "cpu" else 0
     return int(analysis.temp_size_in_bytes + unseen)

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ntkbatch._core import compat
+from ntkbatch._core import compat, symbolic
 from ntkbatch._core.division import ceil_div, even_piece
 from ntkbatch._core.types import AnyArray, Shape
+from ntkbatch._engine.jobs import transfer
 from ntkbatch._features import sample, scratch, steps
 from ntkbatch._features.steps import Features, Steps
 from ntkbatch._runtime import devices, memory
@@ -50,10 +51,13 @@ def features(todo: Steps, x: AnyArray, axis: int, dtype: np.dtype, limit: int | 
     """Those of examples along this `axis`. Stored ones are read a chunk at a time."""
     count, shape = x.shape[axis], tuple(int(n) for n in np.delete(x.shape, axis))
     width = width_of(todo, shape, dtype)
+    if symbolic.any_in(x.shape):  # An export's number of examples cannot be tiled.
+        ones = jnp.expand_dims(jnp.moveaxis(x, axis, 0), 1)
+        return lax.map(lambda one: features(todo, one, 0, dtype, limit)[0], ones)
     if not count:
         return jnp.zeros((0, width), dtype)
     if isinstance(x, jax.core.Tracer) or compat.is_tracing() or _is_traced(todo):
-        x = jnp.asarray(x) if isinstance(x, jax.Array) else np.asarray(x[:], dtype)
+        x = transfer.unsharded(x) if isinstance(x, jax.Array) else np.asarray(x[:], dtype)
         todo, tiles = _plan(todo, shape, dtype, count, limit, None)
         return _compiled(todo, jnp.moveaxis(x, axis, 0).astype(dtype), tiles)
     # Sets of nearly equal size share a compiled program.

@@ -55,6 +55,28 @@ def test_vmap(network):
 
 @thorough
 @both
+def test_it_is_exported(network, tmp_path):
+    nb.export(built(network), tmp_path / "phi.jax", X)
+    program = jax.export.deserialize(bytearray((tmp_path / "phi.jax").read_bytes()))
+    assert_near(program.call(X[:5]), built(network)(X[:5]))
+
+
+@thorough
+@both
+def test_sharded_examples(network):
+    mesh = jax.make_mesh((2,), ("examples",), devices=jax.devices()[:2])
+    sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("examples"))
+    phi = nb.feature_map(network.kernel_fn, jax.device_put(X, sharding), "nngp", rank=32)
+    x, expected = (
+        jax.device_put(np.tile(X, (9, 1, 1)), sharding),
+        np.tile(built(network)(X), (9, 1)),
+    )
+    for features in (phi(x), jax.jit(phi)(x)):
+        assert_near(np.asarray(features), expected)
+
+
+@thorough
+@both
 def test_it_tiles_itself_within_the_limit(network):
     limit, x = 2**20, np.tile(X, (40, 1, 1))[:-3]
     phi = nb.feature_map(network.kernel_fn, X, "nngp", rank=32, memory_limit=limit)

@@ -150,6 +150,7 @@ def test_a_set_of_blank_examples(name):
         (stax.ConvLocal(2, (2, 2)), r"ConvLocal at serial\[1\]"),
         (stax.ConvTranspose(2, (2, 2)), "ConvTranspose"),
         (stax.GlobalSelfAttention(2, 2, 2, 1), "GlobalSelfAttention"),
+        (stax.ElementwiseNumerical(abs, 5), "has features only if its `deg`"),
         (stax.LayerNorm((1, 3)), "LayerNorm at serial.1. has features only"),
         (branches(conv(), conv(), join=stax.FanInProd), "FanInProd"),
         (branches(conv(), (None, None, lambda k: k)), "of your own"),

@@ -283,6 +283,14 @@ def test_a_kernel_that_would_take_days_mentions_it(caplog, monkeypatch):
     assert 'solver="features"' in caplog.text
 
 
+def test_poor_features_are_announced(caplog):
+    with caplog.at_level(logging.WARNING, "ntkbatch"):
+        fit()
+        assert not caplog.text
+        error = fit(rank=1).feature_map.error
+    assert f"miss the NTK by {error:.0%}" in caplog.text
+
+
 def test_bad_arguments_are_named(tmp_path):
     for options, error, message in [
         ({"rank": 0}, ValueError, "at least 1"),

@@ -1,6 +1,7 @@
 """A set's features, a block of examples at a time, shared out among devices and processes."""
 
 import dataclasses
+import logging
 import math
 import pickle
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ntkbatch._core import accuracy, arrays, compat, symbolic
+from ntkbatch._core import accuracy, arrays, compat
 from ntkbatch._core.division import ceil_div
 from ntkbatch._core.types import Device, PyTree, Shape
 from ntkbatch._engine.loops import mesh
@@ -25,6 +26,8 @@ from ntkbatch._runtime import processes
 from ntkbatch._runtime.devices import default_device
 from ntkbatch._runtime.progress import Progress
 
+logger = logging.getLogger("ntkbatch")
+_POOR_ERROR = 0.25
 _FEW_ROWS, _MOST_ROWS = 8, 1024
 _FEATURE_BYTES = 48
 """For each feature of a block: it, and the few arrays like it in float64 that are made from it."""
@@ -49,6 +52,12 @@ def made(source: Source, name: Name, options: FeatureOptions, limit: int) -> Fea
         )
     except FloatingPointError as error:
         raise accuracy.NonFiniteError(str(error)) from None
+    if phi.error > _POOR_ERROR and phi.rank < source.count:
+        logger.warning(
+            "The %d features miss the %s by %.0f%%, so predictions may be far from the exact "
+            "kernel's. Raise `rank`, or standardize the examples if they saturate an activation.",
+            *(phi.rank, name.upper(), 100 * phi.error),
+        )
     if not source.is_shared:
         return phi
     # Process 0's, since processors that round differently may choose other landmarks.
@@ -56,13 +65,6 @@ def made(source: Source, name: Name, options: FeatureOptions, limit: int) -> Fea
     first = np.pad(own, (0, processes.gathered(np.array(len(own)))[0] - len(own)))
     processes.merge_shares(first)
     return FeatureMap._from_fields(pickle.loads(first.data), source.function, limit)
-
-
-def traced(phi: FeatureMap, x: jax.Array, axis: int) -> jax.Array:
-    """`phi(x)`. An export's symbolic number of examples cannot be tiled, so they go one by one."""
-    if not symbolic.any_in(x.shape):
-        return phi(x)
-    return jax.lax.map(lambda one: phi(jnp.expand_dims(one, axis))[0], jnp.moveaxis(x, axis, 0))
 
 
 def nbytes(tree: PyTree) -> int:

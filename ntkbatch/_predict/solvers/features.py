@@ -169,8 +169,7 @@ class Features(Solver):
 
     def mean(self, regression: Regression, test: ExampleSet) -> AnyArray:
         if compat.is_tracing():
-            features = feature_stream.traced(self.feature_map, test.x, regression.source.axis)
-            return lapack.matmul(features, precision.rounded(self.weights))
+            return lapack.matmul(self.feature_map(test.x), precision.rounded(self.weights))
         source = regression.source
         stream = FeatureStream.within(source, [self.feature_map], Budget.of(source).limit)
         weights = in_float64(self.weights)
