@@ -30,6 +30,11 @@ def is_stored(value: object) -> bool:
     )
 
 
+def is_traced(tree: object) -> bool:
+    """Whether any leaf is a value of a transform, and so is not known yet."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
 def as_array(value: Any) -> Any:
     """`value` as a JAX, NumPy or stored array. One that is stored is not read."""
     if isinstance(value, np.ma.MaskedArray):

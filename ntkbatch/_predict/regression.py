@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from jax import Array
 
+from ntkbatch._core.arrays import is_traced
 from ntkbatch._core.node import Node
 from ntkbatch._core.types import AnyArray, Shape
 from ntkbatch._predict.kernels.example_set import ExampleSet
@@ -96,7 +97,7 @@ class Regression(Node):
 
     def prediction(self, mean: AnyArray) -> Array:
         """A matrix with a column for each output, checked and shaped like the labels."""
-        if not reports.is_traced(mean):
+        if not is_traced(mean):
             reports.require_finite(mean, "The prediction", FINITE_KERNEL)
         return self.like_labels(mean)
 

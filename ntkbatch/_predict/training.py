@@ -53,7 +53,7 @@ class Clock(NamedTuple):
             endless = jnp.isinf(given)  # Kept apart, as 0 times infinity would spoil a derivative.
             finite = jnp.where(endless, 0, given) * (learning_rate / steps)
             times = jnp.where(endless, jnp.inf, finite)
-            if reports.is_traced(times):  # Nothing was raised.
+            if arrays.is_traced(times):  # Nothing was raised.
                 times = jnp.where((given >= 0) & (learning_rate > 0), times, jnp.nan)
             return cls(times.ravel(), given.shape)
 
@@ -138,7 +138,7 @@ class Training:
 
     def is_traced_with(self, kernel: PyTree) -> bool:
         """Whether a decomposition is a part of the caller's program, and not made now and kept."""
-        return compat.is_per_device() or reports.is_traced((kernel, self.y, self.regularizer))
+        return compat.is_per_device() or arrays.is_traced((kernel, self.y, self.regularizer))
 
     def label_width(self, limit: int | None = None) -> int:
         """How many sets of labels `vmap` may solve for at once."""
@@ -178,7 +178,7 @@ class Training:
             is_short = (jitter > 0) | (doubt > ridge.DOUBT_WORTH_FLOAT64)
             if not repair and (found := ledger.current()) is not None:
                 found.retry_unless(~is_short)
-            elif not repair and not reports.is_traced(is_short) and is_short:
+            elif not repair and not arrays.is_traced(is_short) and is_short:
                 return None
             ridge.report_jitter(jitter)
             ridge.report_doubt(doubt)
@@ -204,7 +204,7 @@ class Training:
             return self._decompositions[key]
         with reports.now_if_known(data):
             made = make()
-        if made is not None and not reports.is_traced(made):
+        if made is not None and not arrays.is_traced(made):
             self._decompositions[key] = made
         return made
 

@@ -12,7 +12,6 @@ from ntkbatch._core.division import ceil_div
 from ntkbatch._core.types import AnyArray, PyTree, TreeDef
 from ntkbatch._engine.analysis import call
 from ntkbatch._predict.numerics import host
-from ntkbatch._predict.tracing import reports
 from ntkbatch._runtime.progress import Progress
 
 _Rows = TypeVar("_Rows")
@@ -81,7 +80,7 @@ def are_same(first: object, second: object, if_traced: bool = True) -> bool:
     """Whether two trees of arrays are equal."""
 
     def same(a: AnyArray, b: AnyArray) -> bool:
-        if a is b or reports.is_traced((a, b)):
+        if a is b or arrays.is_traced((a, b)):
             return a is b or if_traced
         if isinstance(a, jax.Array) and not isinstance(a.dtype, np.dtype):
             return bool((a == b).all())

@@ -254,7 +254,7 @@ class Source(Node):
             rng = None
         x, paired = jax.tree.map(placement.unsharded, (x, paired))
         examples = ExampleSet(x, self.train.paired | paired, rng)
-        if not reports.is_traced(examples):  # A check would keep the program from being exported.
+        if not arrays.is_traced(examples):  # A check would keep the program from being exported.
             self._require_finite(examples, name)
         return examples
 
@@ -406,7 +406,7 @@ class Source(Node):
 
     def _require_finite(self, examples: ExampleSet, name: str) -> None:
         mask = self.keywords.get("mask_constant")
-        if mask is None or (not reports.is_traced(mask) and np.isfinite(mask)):
+        if mask is None or (not arrays.is_traced(mask) and np.isfinite(mask)):
             reports.require_finite(examples.x, f"`{name}`")
 
 

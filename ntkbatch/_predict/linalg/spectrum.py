@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ntkbatch._core.arrays import is_traced
 from ntkbatch._core.sameness import pin
 from ntkbatch._predict import ridge
 from ntkbatch._predict.linalg import lapack
@@ -96,7 +97,7 @@ def peak_bytes(side: int, itemsize: int) -> int:
 
 def decompose(kernel: Precise, y: Precise, regularizer: Ridge) -> Spectrum:
     reports.require_finite(kernel, "The training set's kernel", ridge.FINITE_KERNEL)
-    traced = reports.is_traced((kernel, regularizer))
+    traced = is_traced((kernel, regularizer))
     spectrum, failed = _decompose(
         kernel, y, regularizer, epsilon=precision.epsilon(kernel), traced=traced
     )

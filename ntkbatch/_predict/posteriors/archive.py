@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ntkbatch import _storage
+from ntkbatch._core.arrays import is_traced
 from ntkbatch._engine.batch import tiler_of
 from ntkbatch._engine.tiler import Tiler
 from ntkbatch._features.feature_map import FeatureMap
@@ -21,7 +22,6 @@ from ntkbatch._predict.regression import KERNEL_OF, Regression
 from ntkbatch._predict.ridge import Ridge
 from ntkbatch._predict.solvers.protocol import Solver
 from ntkbatch._predict.solvers.table import SOLVERS
-from ntkbatch._predict.tracing import reports
 from ntkbatch._runtime import files
 
 FORMAT = 2
@@ -67,7 +67,7 @@ def from_fields(source: Source, fields: Mapping[str, Any]) -> tuple[Regression, 
 def write(
     path: str | os.PathLike[str], regression: Regression, solver: Solver, reason: str
 ) -> None:
-    if reports.is_traced((regression, solver)):
+    if is_traced((regression, solver)):
         raise ValueError("A posterior cannot be saved under `jit`, `vmap` or `grad`. Return it.")
     if len(solver.weights.shape) != 2:
         raise ValueError(

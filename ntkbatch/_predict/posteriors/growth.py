@@ -128,7 +128,7 @@ def _joined_sets(source: Source, new: ExampleSet, limit: int) -> ExampleSet:
         if isinstance(old, Array) or (source.function is not None and dtype.kind == "f"):
             dtype = jax.dtypes.canonicalize_dtype(dtype)
         both = [arrays.in_memory(x) for x in (old, added)]
-        if reports.is_traced(both) or (isinstance(old, Array) and not host.serves(both)):
+        if arrays.is_traced(both) or (isinstance(old, Array) and not host.serves(both)):
             return jnp.concatenate([jnp.asarray(x, dtype) for x in both], source.axis)
         whole = np.concatenate(host.fetched(both), source.axis, dtype=dtype, casting="unsafe")
         return host.placed(whole) if isinstance(old, Array) and has_room else whole

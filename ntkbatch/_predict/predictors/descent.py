@@ -119,7 +119,7 @@ def checked_scalar(value: object, name: str, advice: str = "") -> Scalar:
             f"`{name}` must be one number, but has shape {array.shape}. {advice}For several "
             "values, use `jax.vmap`."
         )
-    return jnp.reshape(array, ()) if reports.is_traced(array) else float(array.item())
+    return jnp.reshape(array, ()) if arrays.is_traced(array) else float(array.item())
 
 
 def checked_rate(learning_rate: object) -> Scalar:

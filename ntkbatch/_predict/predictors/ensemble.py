@@ -11,6 +11,7 @@ from jax import Array
 
 from ntkbatch._core import compat
 from ntkbatch._core import get as getting
+from ntkbatch._core.arrays import is_traced
 from ntkbatch._core.types import AnyArray, Scalar, Shape
 from ntkbatch._engine.batch import tiler_of
 from ntkbatch._predict import attempts, ridge
@@ -230,7 +231,7 @@ class Ensemble:
                 new = source.run(lambda: jax.tree.map(Double, source.train_kernels(missing)))
                 for name in missing:
                     kernels[name] = self._training.square(new[name], "kernel_fn(x_train, None)")
-            if not reports.is_traced(kernels):
+            if not is_traced(kernels):
                 # A store holds the result of one call.
                 self._source = source.replace(out=None).watched(missing[0])
                 self._kernels = dict(kernels)

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from ntkbatch._core.arrays import is_traced
 from ntkbatch._core.types import AnyArray, Scalar
 from ntkbatch._predict import ridge
 from ntkbatch._predict.kernels import padding
@@ -234,7 +235,7 @@ class GradientFlow:
                 y=host.floats(padding.with_rows(equation.y, outputs.shape[axis], axis)),
             )
             start = [list(map(host.floats, map(padding.with_rows, rows, sizes))) for rows in start]
-        ends = reports.is_traced(clock.times) or bool(np.isinf(clock.times).any())
+        ends = is_traced(clock.times) or bool(np.isinf(clock.times).any())
         xp = host.namespace(start)
         first = xp.stack([xp.concatenate(rows) for rows in start])
         states, settled = host.near(

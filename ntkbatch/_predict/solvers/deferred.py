@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from ntkbatch._core import compat
+from ntkbatch._core.arrays import is_traced
 from ntkbatch._core.node import Node
 from ntkbatch._core.types import PyTree
 from ntkbatch._predict import attempts, ridge
@@ -129,7 +130,7 @@ class Deferred(Node):
             return self.answer(regression, question, test)
         self._require_single()
         weights, widened = self.weights, self.summary.widened
-        if not self.widens or not reports.is_traced(widened):
+        if not self.widens or not is_traced(widened):
             return _mean(self.widens and bool(widened), regression, weights, test)
         widths = 1, 1, ALL, ALL
         is_closed = regression.source.takes_operands(test)
@@ -140,7 +141,7 @@ class Deferred(Node):
         if self._settled is not None:
             return self._settled
         weights, summary = self.weights, self.summary
-        wide = not reports.is_traced(summary.widened) and bool(np.any(summary.widened))
+        wide = not is_traced(summary.widened) and bool(np.any(summary.widened))
         regression, budget = _in_precision(wide, regression, self.budget)
         weights = weights if regression.source.wide else precision.rounded(weights)
         known = summary._asdict() | {"weights": weights, "y": self.y}
@@ -185,7 +186,7 @@ class Deferred(Node):
 
     def _is_known(self, regression: Regression) -> bool:
         is_free = self._pending is None and not compat.is_per_device()
-        return is_free and not reports.is_traced((regression, self))
+        return is_free and not is_traced((regression, self))
 
     def _require_single(self) -> None:
         if len(self.y.shape) != 2:

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from ntkbatch._core import accuracy, compat
+from ntkbatch._core.arrays import is_traced
 from ntkbatch._core.selection import pick
 from ntkbatch._core.types import AnyArray, Scalar, TreeDef
 from ntkbatch._engine.jobs import transfer
@@ -26,10 +27,6 @@ _UNCHECKED = (
     "JAX has no CPU backend, so under `jit`, `vmap` and `grad` a prediction cannot report that it "
     "is inaccurate. Add one, as in JAX_PLATFORMS=cuda,cpu."
 )
-
-
-def is_traced(tree: object) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def now_if_known(tree: object) -> contextlib.AbstractContextManager[None]:
