@@ -11,7 +11,7 @@ from jax import Array
 
 from ntkbatch._core import arrays, compat
 from ntkbatch._core.types import PyTree, Scalar, Shape
-from ntkbatch._predict import attempts, ridge
+from ntkbatch._predict import attempts, ridge, room
 from ntkbatch._predict.attempts import Task
 from ntkbatch._predict.linalg import factor, spectrum
 from ntkbatch._predict.linalg.factor import Factor
@@ -170,7 +170,7 @@ class Training:
         self.require_room(clock, itemsize, name)
         data, key = (kernel, self.y, self.regularizer), (name, clock.is_end)
         if clock.is_end:
-            lean |= not reports.has_room(factor.peak_bytes(self.outputs.side, itemsize, False))
+            lean |= not room.has_room(factor.peak_bytes(self.outputs.side, itemsize, False))
             return self._once(key, data, lambda: factor.factorize(*data, repair, lean))
         eigen = self._once(key, data, lambda: spectrum.decompose(*data))
         with reports.now_if_known((eigen, clock)):
@@ -194,7 +194,7 @@ class Training:
         if (name, clock.is_end) not in self._decompositions:
             side = self.outputs.side
             needed = self.peak_bytes(clock, itemsize) - (side**2 * itemsize if name else 0)
-            reports.require_room(needed, f"Solving with a {side:,} x {side:,} kernel", USE_FIT)
+            room.require_room(needed, f"Solving with a {side:,} x {side:,} kernel", USE_FIT)
 
     def forget(self) -> None:
         self._decompositions.clear()

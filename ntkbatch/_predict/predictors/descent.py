@@ -10,7 +10,7 @@ from jax import Array
 
 from ntkbatch._core import arrays
 from ntkbatch._core.types import Scalar
-from ntkbatch._predict import ridge
+from ntkbatch._predict import ridge, room
 from ntkbatch._predict.attempts import Task
 from ntkbatch._predict.linalg import lapack
 from ntkbatch._predict.numerics import precision
@@ -189,7 +189,7 @@ def max_learning_rate(
         )
     reports.require_finite(kernel, "`ntk_train_train`", ridge.FINITE_KERNEL)
     side = math.prod(kernel.shape[::2])
-    reports.require_room(
+    room.require_room(
         3 * side**2 * kernel.dtype.itemsize,
         "Finding the kernel's eigenvalues",
         "Use a random part of the training set, which gives about the same rate.",

@@ -14,7 +14,7 @@ from ntkbatch._core import get as getting
 from ntkbatch._core.arrays import is_traced
 from ntkbatch._core.types import AnyArray, Scalar, Shape
 from ntkbatch._engine.batch import tiler_of
-from ntkbatch._predict import attempts, ridge
+from ntkbatch._predict import attempts, ridge, room
 from ntkbatch._predict.attempts import Task
 from ntkbatch._predict.kernels import kernel_argument
 from ntkbatch._predict.kernels.example_set import ExampleSet
@@ -185,7 +185,7 @@ class Ensemble:
 
     def _can_widen(self, request: _Request, clock: Clock) -> bool:
         peak = self._training.peak_bytes(clock, 8)
-        has_room = reports.has_room(len(request.needed) * peak)
+        has_room = room.has_room(len(request.needed) * peak)
         return self._source.can_widen and has_room and self._limit_allows(request, clock, peak)
 
     def _limit_allows(self, request: _Request, clock: Clock, peak: int) -> bool:
@@ -289,7 +289,7 @@ class Ensemble:
 
     def _require_room(self, side: int, clock: Clock) -> None:
         count, train = len(clock.times), self._training.outputs.side
-        reports.require_room(
+        room.require_room(
             8 * ((2 * count + 2) * side**2 + 5 * side * train + train**2),
             f"The covariance of {side:,} outputs",
             "Ask for fewer points or times at once. For variances alone, use `variance` of "

@@ -18,9 +18,8 @@ from ntkbatch._engine.jobs import transfer
 from ntkbatch._predict.numerics import host, precision
 from ntkbatch._predict.tracing import callback, in_turn, ledger
 from ntkbatch._predict.tracing.ledger import Report
-from ntkbatch._runtime import devices, memory
+from ntkbatch._runtime import devices
 
-_WORTH_CHECKING = 2**26
 _MOST_NAMES = 4
 _FEW_ENTRIES, _ENTRIES_AT_ONCE = 2**10, 2**18
 _UNCHECKED = (
@@ -118,18 +117,3 @@ def require_range(
 ) -> None:
     array = jnp.asarray(value) if is_traced(value) else np.asarray(value, float)
     report(~test(array).all(), f"`{name}` must be {wanted}, but is {{}}.", array, error=ValueError)
-
-
-def has_room(needed: float) -> bool:
-    return needed <= _WORTH_CHECKING or memory.has_room(needed, (devices.default_device(),))
-
-
-def require_room(needed: float, what: str, advice: str) -> None:
-    if not has_room(needed):
-        free = memory.free_on((devices.default_device(),))
-        raise memory.MemoryBudgetError(
-            f"{what} needs {memory.format_bytes(needed)}, but {memory.format_bytes(free)} is "
-            f"free. {advice}",
-            int(needed),
-            free,
-        )
