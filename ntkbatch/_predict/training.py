@@ -62,15 +62,6 @@ class Clock(NamedTuple):
         return rows.reshape((*self.shape, *rows.shape[1:]))
 
 
-def field(kernels: object, name: str, argument: str) -> object:
-    """A kernel from anything with `nngp` or `ntk`. A bare array serves for either."""
-    if not any(hasattr(kernels, known) for known in ("nngp", "ntk")):
-        return kernels
-    if getattr(kernels, name, None) is None:
-        raise AttributeError(f"`{argument}` has no `{name}`. Compute it with get=('nngp', 'ntk').")
-    return getattr(kernels, name)
-
-
 class Training:
     """Its methods name the `argument` that a kernel came from, in their errors."""
 

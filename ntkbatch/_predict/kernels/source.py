@@ -15,7 +15,7 @@ from jax import Array
 from ntkbatch._core import arrays, compat
 from ntkbatch._core.node import Node
 from ntkbatch._core.traits import KernelFunction, takes_one_input
-from ntkbatch._core.types import AnyArray, Shape, TreeDef
+from ntkbatch._core.types import AnyArray, TreeDef
 from ntkbatch._engine import family, matvec
 from ntkbatch._engine.analysis.tiled_call import Bound
 from ntkbatch._engine.batch import BatchedKernel
@@ -26,10 +26,10 @@ from ntkbatch._network.kernel_fn import KernelFn
 from ntkbatch._network.rule import KernelRule, requirements_of
 from ntkbatch._predict.kernels import example_set, padding
 from ntkbatch._predict.kernels.example_set import ExampleSet
+from ntkbatch._predict.kernels.kernel_result import kernel_in, require_matrix
 from ntkbatch._predict.kernels.watching import Trained
 from ntkbatch._predict.numerics import host, placement, precision
 from ntkbatch._predict.tracing import reports
-from ntkbatch._predict.training import field
 from ntkbatch._runtime import memory
 from ntkbatch._runtime.devices import default_device
 
@@ -285,7 +285,7 @@ class Source(Node):
             bound = self._bind(names, first, second)
             result = self.tiler.run(bound)
         sizes = first.size(self.axis), (second or first).size(self.axis)
-        return {name: padding.cut(_field(result, name), sizes, bound, on_host) for name in names}
+        return {name: padding.cut(kernel_in(result, name), sizes, bound, on_host) for name in names}
 
     def is_pairwise(self, name: Name, examples: ExampleSet) -> bool:
         """Whether the kernel of two examples is the same whichever others are in their sets."""
@@ -309,7 +309,7 @@ class Source(Node):
         """The kernel of each of `functions` in place of its own, for one of `family_parts`."""
         args, keywords = self._arguments((name,), first, second)
         with self._full_products():
-            return _field(family.kernels(self.tiler, functions, args, keywords), name)
+            return kernel_in(family.kernels(self.tiler, functions, args, keywords), name)
 
     def bound(self, name: Name) -> Bound:
         """The call for the training set's kernel, read and not run."""
@@ -325,7 +325,7 @@ class Source(Node):
         args, keywords = self._arguments(names, self.train, None)
         with self._full_products():
             result = self.tiler.with_store(self.out)(*args, **keywords)
-        return {name: _field(result, name) for name in names}
+        return {name: kernel_in(result, name) for name in names}
 
     def products(
         self, names: tuple[Name, ...], first: ExampleSet | None, v: Array
@@ -339,7 +339,7 @@ class Source(Node):
         layout = bound.tiled.layout
         outputs = range(len(layout.ports))
         places = layout.assemble(outputs, None)
-        place = {name: _field(places, name) for name in names}
+        place = {name: kernel_in(places, name) for name in names}
         wanted = sorted(set(place.values()))
         with self._full_products():
             results = matvec.products(bound, v, [index in wanted for index in outputs])
@@ -408,24 +408,3 @@ class Source(Node):
         mask = self.keywords.get("mask_constant")
         if mask is None or (not arrays.is_traced(mask) and np.isfinite(mask)):
             reports.require_finite(examples.x, f"`{name}`")
-
-
-def require_matrix(shape: Shape) -> None:
-    if len(shape) != 2:
-        raise ValueError(
-            f"`fit` needs one number for each pair of examples, but the kernel has shape "
-            f"{shape}. End the network with Flatten or GlobalAvgPool, or use `trace_axes`."
-        )
-
-
-def _field(result: object, name: Name) -> Any:
-    """The kernel `name` in a result, or its number in a result that holds those."""
-    kernel = result if name is None else field(result, name, "kernel_fn(x1, x2, get)")
-    if arrays.is_array(kernel) or isinstance(kernel, int):
-        return kernel
-    if name is None:
-        raise ValueError('With get=None, `kernel_fn(x1, x2)` must return an array. Try get="ntk".')
-    raise ValueError(
-        f"`kernel_fn` must return one kernel, but returned {type(result).__name__}. End the "
-        "network with a single output."
-    )

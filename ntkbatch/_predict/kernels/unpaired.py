@@ -7,9 +7,9 @@ from jax import Array, lax
 
 from ntkbatch._core.types import AnyArray
 from ntkbatch._predict.kernels.example_set import ExampleSet
+from ntkbatch._predict.kernels.kernel_result import field
 from ntkbatch._predict.kernels.source import Name, Source
 from ntkbatch._predict.outputs import kernel_matrix
-from ntkbatch._predict.training import field
 
 
 class Unpaired(Source):

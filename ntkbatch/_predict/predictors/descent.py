@@ -12,6 +12,7 @@ from ntkbatch._core import arrays
 from ntkbatch._core.types import Scalar
 from ntkbatch._predict import ridge, room
 from ntkbatch._predict.attempts import Task
+from ntkbatch._predict.kernels.kernel_result import field
 from ntkbatch._predict.linalg import lapack
 from ntkbatch._predict.numerics import precision
 from ntkbatch._predict.numerics.precision import Precise
@@ -19,7 +20,7 @@ from ntkbatch._predict.outputs import Outputs, kernel_matrix
 from ntkbatch._predict.predictors import moments
 from ntkbatch._predict.ridge import Ridge
 from ntkbatch._predict.tracing import reports
-from ntkbatch._predict.training import Decomposition, Training, field
+from ntkbatch._predict.training import Decomposition, Training
 from ntkbatch.typing import Axes
 
 

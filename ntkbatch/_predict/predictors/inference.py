@@ -12,6 +12,7 @@ from ntkbatch._core import get as getting
 from ntkbatch._core.types import Scalar
 from ntkbatch._predict import ridge
 from ntkbatch._predict.attempts import Task
+from ntkbatch._predict.kernels.kernel_result import field
 from ntkbatch._predict.linalg.factor import Factor
 from ntkbatch._predict.numerics import precision
 from ntkbatch._predict.numerics.precision import Precise
@@ -20,7 +21,7 @@ from ntkbatch._predict.predictors import moments
 from ntkbatch._predict.predictors.moments import Gaussian
 from ntkbatch._predict.ridge import Ridge
 from ntkbatch._predict.tracing import reports
-from ntkbatch._predict.training import Clock, Training, field
+from ntkbatch._predict.training import Clock, Training
 from ntkbatch.typing import Axes
 
 MODES = ("nngp", "ntk", "ntkgp")

@@ -13,13 +13,14 @@ from ntkbatch._core.arrays import is_traced
 from ntkbatch._core.types import AnyArray, Scalar
 from ntkbatch._predict import ridge
 from ntkbatch._predict.kernels import padding
+from ntkbatch._predict.kernels.kernel_result import field
 from ntkbatch._predict.numerics import host, precision
 from ntkbatch._predict.numerics.precision import Precise
 from ntkbatch._predict.outputs import Outputs
 from ntkbatch._predict.predictors import descent, flow, loss_gradient, runge_kutta
 from ntkbatch._predict.ridge import Ridge
 from ntkbatch._predict.tracing import reports
-from ntkbatch._predict.training import Clock, Training, field
+from ntkbatch._predict.training import Clock, Training
 from ntkbatch.typing import Axes
 
 _FEW_ROWS, _MOST_ROWS = 256, 2048

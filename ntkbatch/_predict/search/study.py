@@ -19,7 +19,8 @@ from ntkbatch._engine.tiler import Tiler
 from ntkbatch._predict import ridge
 from ntkbatch._predict.fitting import fit
 from ntkbatch._predict.kernels.example_set import ExampleSet
-from ntkbatch._predict.kernels.source import Source, require_matrix
+from ntkbatch._predict.kernels.kernel_result import require_matrix
+from ntkbatch._predict.kernels.source import Source
 from ntkbatch._predict.linalg import shifts, threads
 from ntkbatch._predict.posteriors.posterior import Posterior, left_out_errors
 from ntkbatch._predict.regression import KERNEL_OF, Regression

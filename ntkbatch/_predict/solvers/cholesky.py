@@ -11,7 +11,8 @@ from jax import Array
 from ntkbatch._core import compat
 from ntkbatch._predict import ridge
 from ntkbatch._predict.kernels.example_set import ExampleSet
-from ntkbatch._predict.kernels.source import Name, Source, require_matrix
+from ntkbatch._predict.kernels.kernel_result import require_matrix
+from ntkbatch._predict.kernels.source import Name, Source
 from ntkbatch._predict.linalg import extension, factor, lapack
 from ntkbatch._predict.linalg.extension import Border
 from ntkbatch._predict.numerics import host, precision

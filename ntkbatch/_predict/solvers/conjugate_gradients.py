@@ -14,7 +14,7 @@ from ntkbatch._core.types import Scalar
 from ntkbatch._engine import matvec
 from ntkbatch._predict import ridge
 from ntkbatch._predict.kernels.example_set import ExampleSet
-from ntkbatch._predict.kernels.source import require_matrix
+from ntkbatch._predict.kernels.kernel_result import require_matrix
 from ntkbatch._predict.linalg import iteration, nystrom
 from ntkbatch._predict.linalg.iteration import Outcome, Stop
 from ntkbatch._predict.numerics import precision
