@@ -9,7 +9,7 @@ import numpy as np
 
 from ntkbatch._core import arrays, compat
 from ntkbatch._core.division import ceil_div
-from ntkbatch._core.types import AnyArray, PyTree, TreeDef
+from ntkbatch._core.types import AnyArray, PyTree
 from ntkbatch._engine.analysis import call
 from ntkbatch._predict.numerics import host
 from ntkbatch._runtime.progress import Progress
@@ -67,26 +67,3 @@ class ExampleSet(NamedTuple):
                 parts.append(jax.tree.map(np.asarray, function(self.take(rows, axis))))
                 bar.advance()
         return jax.tree.map(lambda *x: host.placed(np.concatenate(x)[:count]), *parts)
-
-
-def has_row_per_label(x: object, count: int) -> bool:
-    """Whether `x` is a list with an entry for each of `count` labels, and not several inputs."""
-    if not isinstance(x, list | tuple) or len(x) != count or not all(map(arrays.is_array, x)):
-        return False
-    return any(np.ndim(entry) < 2 or np.shape(entry)[0] != count for entry in x)
-
-
-def are_same(first: object, second: object, if_traced: bool = True) -> bool:
-    """Whether two trees of arrays are equal."""
-
-    def same(a: AnyArray, b: AnyArray) -> bool:
-        if a is b or arrays.is_traced((a, b)):
-            return a is b or if_traced
-        if isinstance(a, jax.Array) and not isinstance(a.dtype, np.dtype):
-            return bool((a == b).all())
-        return np.array_equal(a, b) or bool(np.all(a != a) and np.all(b != b))
-
-    structure: TreeDef = jax.tree.structure(first)
-    return structure == jax.tree.structure(second) and jax.tree.all(
-        jax.tree.map(same, first, second)
-    )

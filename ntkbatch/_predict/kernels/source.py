@@ -14,7 +14,7 @@ from jax import Array
 
 from ntkbatch._core import arrays, compat
 from ntkbatch._core.node import Node
-from ntkbatch._core.traits import KernelFunction, takes_one_input
+from ntkbatch._core.traits import KernelFunction
 from ntkbatch._core.types import AnyArray, TreeDef
 from ntkbatch._engine import family, matvec
 from ntkbatch._engine.analysis.tiled_call import Bound
@@ -24,12 +24,11 @@ from ntkbatch._engine.tiler import Tiler
 from ntkbatch._network import rescaling
 from ntkbatch._network.kernel_fn import KernelFn
 from ntkbatch._network.rule import KernelRule, requirements_of
-from ntkbatch._predict.kernels import example_set, padding
+from ntkbatch._predict.kernels import checks, padding
 from ntkbatch._predict.kernels.example_set import ExampleSet
 from ntkbatch._predict.kernels.kernel_result import kernel_in, require_matrix
 from ntkbatch._predict.kernels.watching import Trained
 from ntkbatch._predict.numerics import host, placement, precision
-from ntkbatch._predict.tracing import reports
 from ntkbatch._runtime import memory
 from ntkbatch._runtime.devices import default_device
 
@@ -104,17 +103,14 @@ class Source(Node):
         It keeps copies of the arrays that the user may go on to change, and if it `reads`,
         of small ones on disk.
         """
-        one_input = takes_one_input(tiler.function) or example_set.has_row_per_label(x, labels)
-        x = arrays.as_examples(x, name, one_input)
-        if not all(leaf.ndim for leaf in jax.tree.leaves(x) or [np.zeros(())]):
-            raise ValueError(f"`{name}` must be an array with an axis of examples.")
+        x = checks.training_inputs(x, name, tiler.function, labels)
         if not isinstance(tiler.function, KernelFunction):
             tiler = tiler.with_function(placement.with_own_arguments(tiler.kernel_fn))
         limit = memory.limit(tiler.options.memory_limit, (default_device(),))[0]
         given = cls(tiler, x, keywords)
         source = placement.owned(given, INPUT_SHARE * limit * reads)
         source = source.replace(train=jax.tree.map(placement.unsharded, source.train))
-        source._require_finite(source.train, name)
+        checks.require_finite(source.train, source.keywords, name)
         return source
 
     def replace(self, **changes: object) -> Self:
@@ -231,32 +227,9 @@ class Source(Node):
     def test(self, x: object, keywords: Mapping[str, object], name: str) -> ExampleSet:
         """New inputs. Of `keywords`, the pairs are for them, and the others are as in training."""
         self.require_unchanged()
-        x = arrays.as_examples(x, name, one_input=arrays.is_array(self.train.x))
-        keywords, shared = dict(keywords), self.keywords
-        if unknown := sorted(keywords.keys() - {*shared, *self.train.paired}):
-            raise KeyError(f"The keywords {unknown} were not given with the training set.")
-        paired, rng = ExampleSet.taken_from(x, keywords).paired, keywords.pop("rng", None)
-        missing = sorted(self.train.paired.keys() - paired.keys())
-        if missing and not example_set.are_same(x, self.train.x, if_traced=False):
-            raise ValueError(
-                f"`{missing[0]}` was given for the training set, so give it for `{name}` too, as "
-                f"`{missing[0]}=(for_test, for_test)`, with a row for each example."
-            )
-        for key, value in keywords.items():
-            if not example_set.are_same(value, shared.get(key)):
-                raise ValueError(
-                    f"`{key}` differs from the one that was given with the training set. Both "
-                    "sets need the same kernel, so leave it out here."
-                )
-        if self.network is not None or (
-            not isinstance(rng, tuple) and example_set.are_same(rng, shared.get("rng"))
-        ):
-            rng = None
-        x, paired = jax.tree.map(placement.unsharded, (x, paired))
-        examples = ExampleSet(x, self.train.paired | paired, rng)
-        if not arrays.is_traced(examples):  # A check would keep the program from being exported.
-            self._require_finite(examples, name)
-        return examples
+        return checks.test_set(
+            x, keywords, name, self.train, self.keywords, self.network is not None
+        )
 
     def run(self, function: Callable[..., _Result], *args: object) -> _Result:
         """`function` in the precision of the kernels. Results may be marked as `Double`."""
@@ -403,8 +376,3 @@ class Source(Node):
         if is_chosen or self.is_closed:
             return contextlib.nullcontext()
         return jax.default_matmul_precision("highest")
-
-    def _require_finite(self, examples: ExampleSet, name: str) -> None:
-        mask = self.keywords.get("mask_constant")
-        if mask is None or (not arrays.is_traced(mask) and np.isfinite(mask)):
-            reports.require_finite(examples.x, f"`{name}`")
