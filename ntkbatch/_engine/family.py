@@ -18,16 +18,17 @@ from ntkbatch._core.types import AnyArray, PyTree, TreeDef
 from ntkbatch._engine.jobs import transfer
 from ntkbatch._engine.tiler import Tiler
 
-KernelFn: TypeAlias = Callable[..., object]
+AnyKernelFn: TypeAlias = Callable[..., object]
+"""One of ours, or a user's own."""
 
 
-def can_map(function: KernelFn, arguments: object) -> bool:
+def can_map(function: AnyKernelFn, arguments: object) -> bool:
     """`vmap` would load an input that is on disk, and cannot see into a user's function."""
     on_disk = any(map(arrays.is_stored, jax.tree.leaves(arguments)))
     return isinstance(function, KernelFunction) and not on_disk
 
 
-def groups(functions: Sequence[KernelFn]) -> list[list[int]]:
+def groups(functions: Sequence[AnyKernelFn]) -> list[list[int]]:
     """The functions' places, gathered by the structure of their networks."""
     found: dict[Hashable, list[int]] = {}
     for index, function in enumerate(functions):
@@ -37,7 +38,7 @@ def groups(functions: Sequence[KernelFn]) -> list[list[int]]:
 
 
 def parts(
-    functions: Sequence[KernelFn],
+    functions: Sequence[AnyKernelFn],
     most: int,
     args: Sequence[object] = (),
     kwargs: Mapping[str, object] | None = None,
@@ -55,14 +56,14 @@ def parts(
 
 
 def kernels(
-    batched: Tiler,
-    functions: Sequence[KernelFn],
+    tiler: Tiler,
+    functions: Sequence[AnyKernelFn],
     args: Sequence[object],
     kwargs: Mapping[str, object],
 ) -> PyTree:
-    """The results of one part, along a leading axis, within the limit of `batched`."""
-    found = _families(functions, len(functions), args, batched.added | dict(kwargs))
-    results, *others = (_together(batched, group, args, kwargs) for group in found)
+    """The results of one part, along a leading axis, within the limit of `tiler`."""
+    found = _families(functions, len(functions), args, tiler.added | dict(kwargs))
+    results, *others = (_together(tiler, group, args, kwargs) for group in found)
     if others:
         results = jax.tree.map(lambda *each: jnp.concatenate(each), results, *others)
     swaps = _swaps([place for group in found for place in _places(group)])
@@ -70,7 +71,10 @@ def kernels(
 
 
 def _families(
-    functions: Sequence[KernelFn], most: int, args: Sequence[object], kwargs: Mapping[str, object]
+    functions: Sequence[AnyKernelFn],
+    most: int,
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
 ) -> list[list[Family]]:
     """All functions in families, some of one member. `vmap` can take those of each list."""
     own = cast(Sequence[KernelFunction], functions)
@@ -96,14 +100,14 @@ def _places(families: list[Family]) -> list[int]:
 
 
 def _together(
-    batched: Tiler, group: list[Family], args: Sequence[object], kwargs: Mapping[str, object]
+    tiler: Tiler, group: list[Family], args: Sequence[object], kwargs: Mapping[str, object]
 ) -> PyTree:
     """The results of families of one structure, with one axis for all their members."""
     is_shared = len(group[0].places) > 1
     if is_shared and len(group) == 1:
-        return batched.with_function(group[0].function)(*args, **kwargs)
+        return tiler.with_function(group[0].function)(*args, **kwargs)
     stack = Stack.of([family.function for family in group])
-    run = jax.vmap(lambda values: batched.with_function(stack.rebuild(values))(*args, **kwargs))
+    run = jax.vmap(lambda values: tiler.with_function(stack.rebuild(values))(*args, **kwargs))
     results = run(stack.columns)
     return jax.tree.map(_merged, results) if is_shared else results
 
@@ -156,10 +160,10 @@ class Stack:
     """Networks of one structure: the hyperparameters that vary, and how to put them back."""
 
     columns: list[AnyArray]
-    rebuild: Callable[[Sequence[jax.Array]], KernelFn]
+    rebuild: Callable[[Sequence[jax.Array]], AnyKernelFn]
 
     @classmethod
-    def of(cls, functions: Sequence[KernelFn]) -> "Stack":
+    def of(cls, functions: Sequence[AnyKernelFn]) -> "Stack":
         """What is the same in all is not mapped, so the work that it alone sets is shared."""
         treedef: TreeDef = jax.tree.structure(functions[0])
         by_leaf = list(zip(*map(jax.tree.leaves, functions), strict=True))
@@ -168,7 +172,7 @@ class Stack:
         if not varying and len(functions) > 1:  # Or `vmap` would copy the result, past the limit.
             varying = dict(zip(keys[:1], by_leaf, strict=False))
 
-        def rebuild(values: Sequence[jax.Array]) -> KernelFn:
+        def rebuild(values: Sequence[jax.Array]) -> AnyKernelFn:
             by_key = dict(zip(varying, values[1:], strict=True))
             leaves = (by_key.get(key, same[0]) for key, same in zip(keys, by_leaf, strict=True))
             return treedef.unflatten(leaves)

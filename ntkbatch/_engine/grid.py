@@ -10,7 +10,7 @@ import numpy as np
 
 from ntkbatch._core import arrays
 from ntkbatch._core.types import Shape
-from ntkbatch._engine.family import KernelFn
+from ntkbatch._engine.family import AnyKernelFn
 from ntkbatch._engine.jobs import transfer
 
 Point: TypeAlias = dict[str, object]
@@ -59,7 +59,7 @@ class Grid:
         shown = {k: f"{v:g}" if isinstance(v, float) else v for k, v in self.points[index].items()}
         return f"({', '.join(f'{name}={value}' for name, value in shown.items())})"
 
-    def functions(self, make_network: Callable[..., object]) -> list[KernelFn]:
+    def functions(self, make_network: Callable[..., object]) -> list[AnyKernelFn]:
         return [_kernel_fn(make_network(**point)) for point in self.points]
 
 
@@ -82,7 +82,7 @@ def _plain(value: Any) -> object:
     return value.item() if is_number else value
 
 
-def _kernel_fn(network: Any) -> KernelFn:
+def _kernel_fn(network: Any) -> AnyKernelFn:
     if callable(network):
         return network
     try:

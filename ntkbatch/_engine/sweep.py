@@ -21,7 +21,7 @@ from ntkbatch._engine import family, troubles
 from ntkbatch._engine.analysis.tiled_call import Bound
 from ntkbatch._engine.batch import batch, tiler_of
 from ntkbatch._engine.disk import writing
-from ntkbatch._engine.family import KernelFn
+from ntkbatch._engine.family import AnyKernelFn
 from ntkbatch._engine.grid import Grid, GridLike
 from ntkbatch._engine.jobs import derived, transfer
 from ntkbatch._engine.jobs.job import Job
@@ -105,20 +105,20 @@ def sweep(
 @dataclasses.dataclass(frozen=True)
 class _Sweep:
     grid: Grid
-    functions: list[KernelFn]
-    batched: Tiler
+    functions: list[AnyKernelFn]
+    tiler: Tiler
     args: tuple[object, ...]
     """x1, x2 and `get`."""
     keywords: dict[str, object]
 
     def bound(self, index: int) -> Bound:
-        return self.batched.with_function(self.functions[index]).bind(self.args, self.keywords)
+        return self.tiler.with_function(self.functions[index]).bind(self.args, self.keywords)
 
     def kernels(self) -> PyTree:
         """Those of all points, along one axis."""
         count, call = len(self.functions), (self.args, self.keywords)
         if self._can_map and len(family.parts(self.functions, count, *call)) == 1:
-            kernels = family.kernels(self.batched, self.functions, self.args, self.keywords)
+            kernels = family.kernels(self.tiler, self.functions, self.args, self.keywords)
         else:
             places = [] if compat.is_tracing() else _places(self.bound(0), count)
             results = Results(count)
@@ -152,10 +152,10 @@ class _Sweep:
 
     def rolled(self, reduce: Callable[..., object]) -> Results:
         """The same under a transform: a loop over the points of each structure."""
-        results, batched = Results(len(self.functions)), self.batched.with_options(progress=False)
+        results, tiler = Results(len(self.functions)), self.tiler.with_options(progress=False)
 
-        def score(function: KernelFn) -> object:
-            return reduce(batched.with_function(function)(*self.args, **self.keywords))
+        def score(function: AnyKernelFn) -> object:
+            return reduce(tiler.with_function(function)(*self.args, **self.keywords))
 
         for group in family.groups(self.functions):
             if len(group) == 1:
@@ -174,15 +174,15 @@ class _Sweep:
         most = self._points_at_once() if self._can_map else 1
         parts = family.parts(self.functions, most, self.args, self.keywords)
         # One bar is enough.
-        batched = self.batched.with_options(progress=False) if len(parts) > 1 else self.batched
-        shows = not compat.is_tracing() and self.batched.options.progress
+        tiler = self.tiler.with_options(progress=False) if len(parts) > 1 else self.tiler
+        shows = not compat.is_tracing() and self.tiler.options.progress
         with Progress(len(self.functions), shows, "point") as bar:
             for part in parts:
                 chosen = [self.functions[index] for index in part]
                 if len(part) == 1:
-                    add_one(part[0], batched.with_function(chosen[0])(*self.args, **self.keywords))
+                    add_one(part[0], tiler.with_function(chosen[0])(*self.args, **self.keywords))
                 else:
-                    add(part, family.kernels(batched, chosen, self.args, self.keywords))
+                    add(part, family.kernels(tiler, chosen, self.args, self.keywords))
                 bar.advance(len(part))
 
     def _reduce_into(
@@ -195,10 +195,10 @@ class _Sweep:
             value = jax.block_until_ready(reduce(kernel))
         is_coarse = bool(outcome.doubts) or isinstance(outcome.error, np.linalg.LinAlgError)
         if widens and not processes.least(not is_coarse):
-            batched = self.batched.with_function(self.functions[index]).with_options(progress=False)
+            tiler = self.tiler.with_function(self.functions[index]).with_options(progress=False)
             try:
                 with compat.enable_x64(True), troubles.watched() as again:
-                    value = reduce(batched(*self.args, **self.keywords, compute_dtype="float64"))
+                    value = reduce(tiler(*self.args, **self.keywords, compute_dtype="float64"))
                     value = jax.tree.map(_narrowed, value)
                 outcome = again
             except (memory.MemoryBudgetError, TypeError):
@@ -208,7 +208,7 @@ class _Sweep:
         return outcome
 
     def _can_widen(self, index: int) -> bool:
-        tiler = self.batched.with_function(self.functions[index])
+        tiler = self.tiler.with_function(self.functions[index])
         is_free = "compute_dtype" not in tiler.keywords | self.keywords
         is_there = wide.is_needed(np.float64) and devices.has_float64(self._job.home.platform)
         is_ours = isinstance(tiler.function, KernelFunction) and tiler.function._takes_compute_dtype
@@ -230,7 +230,7 @@ class _Sweep:
     @functools.cached_property
     def _has_finite_inputs(self) -> bool:
         """But for those that are masked."""
-        is_masked = (self.batched.keywords | self.keywords).get("mask_constant") is not None
+        is_masked = (self.tiler.keywords | self.keywords).get("mask_constant") is not None
         return is_masked or _is_finite(self.args[:2])
 
 

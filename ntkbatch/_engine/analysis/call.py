@@ -79,7 +79,7 @@ class Form:
         for name in first:
             kwargs[name] = first[name], None if alone and name in self.half_pairs else second[name]
         if self.from_kernel:
-            rests, nesting = jax.tree.flatten(kernel, is_leaf=is_kernel)
+            rests, nesting = jax.tree.flatten(kernel, is_leaf=is_kernel_like)
             parts = zip(rests, x1, x2, pairwise, strict=True)
             x1 = jax.tree.unflatten(nesting, [_kernel_block(*p, alone, on_diagonal) for p in parts])
         one_set = x1 if self.aliased else None
@@ -190,7 +190,7 @@ def split(
             raise ValueError("A Kernel already holds both sets of examples, so `x2` must be None.")
         alone = kernels[0].cov2 is None
         rests, x1, x2, pairwise = map(list, zip(*map(_kernel_parts, kernels), strict=True))
-        kernel = jax.tree.unflatten(jax.tree.structure(whole, is_leaf=is_kernel), rests)
+        kernel = jax.tree.unflatten(jax.tree.structure(whole, is_leaf=is_kernel_like), rests)
     else:
         alone = x2 is None
         x1 = arrays.as_examples(x1, "x1", as_rows)
@@ -291,7 +291,7 @@ def is_pair(name: str, value: Any, x1: object, x2: object, alone: bool) -> bool:
     )
 
 
-def is_kernel(value: object) -> TypeGuard[Kernel]:
+def is_kernel_like(value: object) -> TypeGuard[Kernel]:
     """Whether `value` is our `Kernel`, or that of neural-tangents."""
     return all(hasattr(value, name) for name in ("nngp", "cov1", "x1_is_x2", "replace"))
 
@@ -301,8 +301,8 @@ def kernels_in(tree: object) -> list[Kernel]:
     first = tree
     while isinstance(first, list | tuple) and first:  # Without walking a long list of numbers.
         first = first[0]
-    leaves = jax.tree.leaves(tree, is_leaf=is_kernel) if is_kernel(first) else []
-    return leaves if all(map(is_kernel, leaves)) else []
+    leaves = jax.tree.leaves(tree, is_leaf=is_kernel_like) if is_kernel_like(first) else []
+    return leaves if all(map(is_kernel_like, leaves)) else []
 
 
 def _kernel_parts(kernel: Kernel) -> tuple[Kernel, _Side, _Side, dict[str, jax.Array]]:

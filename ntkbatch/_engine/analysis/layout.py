@@ -9,7 +9,7 @@ import numpy as np
 
 from ntkbatch._core import arrays
 from ntkbatch._core.types import AnyArray, PyTree, TreeDef
-from ntkbatch._engine.analysis.call import Flag, is_kernel, resized
+from ntkbatch._engine.analysis.call import Flag, is_kernel_like, resized
 from ntkbatch._engine.jobs.job import BlockSpec
 
 KeyPath = tuple[Hashable, ...]
@@ -120,7 +120,7 @@ def _name(path: KeyPath) -> str:
 
 
 def _has_flag(value: object) -> bool:
-    return is_kernel(value) or "x1_is_x2" in getattr(value, "_fields", ())
+    return is_kernel_like(value) or "x1_is_x2" in getattr(value, "_fields", ())
 
 
 def _flattened(result: object) -> tuple[list[tuple[KeyPath, Any]], TreeDef]:
@@ -131,7 +131,7 @@ def _flattened(result: object) -> tuple[list[tuple[KeyPath, Any]], TreeDef]:
 
 def _with(result: object, n1: int, n2: int, x1_is_x2: Flag | None) -> object:
     def update(part: Any) -> object:
-        if is_kernel(part):
+        if is_kernel_like(part):
             return resized(part, n1, n2).replace(x1_is_x2=x1_is_x2)
         return part._replace(x1_is_x2=x1_is_x2) if _has_flag(part) else part
 

@@ -51,7 +51,7 @@ def test_set(
             )
     if is_network or (not isinstance(rng, tuple) and _are_same(rng, shared.get("rng"))):
         rng = None
-    x, paired = jax.tree.map(placement.unsharded, (x, paired))
+    x, paired = jax.tree.map(placement.in_one_piece, (x, paired))
     examples = ExampleSet(x, train.paired | paired, rng)
     if not arrays.is_traced(examples):  # A check would keep the program from being exported.
         require_finite(examples, shared, name)

@@ -109,7 +109,7 @@ class Source(Node):
         limit = memory.limit(tiler.options.memory_limit, (default_device(),))[0]
         given = cls(tiler, x, keywords)
         source = placement.owned(given, INPUT_SHARE * limit * reads)
-        source = source.replace(train=jax.tree.map(placement.unsharded, source.train))
+        source = source.replace(train=jax.tree.map(placement.in_one_piece, source.train))
         checks.require_finite(source.train, source.keywords, name)
         return source
 
@@ -267,14 +267,14 @@ class Source(Node):
             return all(padding.is_pairwise(self._bind((name,), *s).tiled.job) for s in calls)
 
     def family_parts(
-        self, functions: Sequence[family.KernelFn], most: int, name: Name
+        self, functions: Sequence[family.AnyKernelFn], most: int, name: Name
     ) -> list[list[int]]:
         """`family.parts` for the training set's kernel."""
         return family.parts(functions, most, *self._arguments((name,), self.train, None))
 
     def family_kernels(
         self,
-        functions: Sequence[family.KernelFn],
+        functions: Sequence[family.AnyKernelFn],
         name: Name,
         first: ExampleSet,
         second: ExampleSet | None,

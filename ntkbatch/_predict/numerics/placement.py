@@ -18,7 +18,7 @@ from ntkbatch._runtime.devices import default_device
 _Tree = TypeVar("_Tree")
 
 
-def unsharded(array: AnyArray) -> AnyArray:
+def in_one_piece(array: AnyArray) -> AnyArray:
     """An array that may be spread over a mesh, in one piece: on the host, unless it is traced."""
     if isinstance(array, jax.core.Tracer):
         return _replicated(array)
@@ -37,12 +37,12 @@ def unsharded(array: AnyArray) -> AnyArray:
 def whole(array: AnyArray) -> AnyArray:
     """The same, but a JAX array stays one, and goes where the solvers work: the default device."""
     if not isinstance(array, jax.Array) or isinstance(array, jax.core.Tracer):
-        return unsharded(array)
+        return in_one_piece(array)
     if not array.committed:
         return array
     if array.sharding == compat.on_device(default_device()) and not compat.has_ambient_mesh():
         return array
-    return jnp.asarray(np.asarray(unsharded(array)))
+    return jnp.asarray(np.asarray(in_one_piece(array)))
 
 
 def _replicated(array: jax.Array) -> jax.Array:

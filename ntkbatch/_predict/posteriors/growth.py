@@ -133,7 +133,7 @@ def _joined_sets(source: Source, new: ExampleSet, limit: int) -> ExampleSet:
         whole = np.concatenate(host.fetched(both), source.axis, dtype=dtype, casting="unsafe")
         return host.placed(whole) if isinstance(old, Array) and has_room else whole
 
-    return ExampleSet(*jax.tree.map(placement.unsharded, jax.tree.map(rows, *parts)))
+    return ExampleSet(*jax.tree.map(placement.in_one_piece, jax.tree.map(rows, *parts)))
 
 
 def _require_alike(new: object, old: object, axis: int, name: str) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 
 from ntkbatch._core import accuracy, compat
 from ntkbatch._engine import family, troubles
-from ntkbatch._engine.family import KernelFn
+from ntkbatch._engine.family import AnyKernelFn
 from ntkbatch._engine.jobs import transfer
 from ntkbatch._engine.tiler import Tiler
 from ntkbatch._predict import ridge
@@ -50,8 +50,8 @@ class Scored(NamedTuple):
 class Study:
     """The arguments of `search`, checked. The data are its own."""
 
-    functions: list[KernelFn]
-    tiler_of: Callable[[KernelFn], Tiler]
+    functions: list[AnyKernelFn]
+    tiler_of: Callable[[AnyKernelFn], Tiler]
     x: object
     y: np.ndarray
     get: str | None

@@ -191,7 +191,7 @@ def _batched(
 ) -> tuple[list[Array], list[int | None]]:
     mapped = tuple(axis is not None for axis in axes)
     values = [
-        x if axis is None else placement.unsharded(jnp.moveaxis(x, axis, 0))
+        x if axis is None else placement.in_one_piece(jnp.moveaxis(x, axis, 0))
         for x, axis in zip(operands, axes, strict=True)
     ]
     wanted = jnp.any(values[0])
