@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ntkbatch._empirical.structured import factors, terms
+from ntkbatch._empirical.structured import terms, weight_factors
 from ntkbatch._empirical.structured.tape import Slot, Step, Tape
 from ntkbatch._empirical.structured.terms import Dense, Local, Outer, Term
 from ntkbatch._jaxpr import links
@@ -68,7 +68,7 @@ def _compact(step: Step, given: Sequence[Term | None], count: int) -> Sequence[T
         shape = (*term.value.shape[:2], *step.slots[0].shape)
         return [Dense(term.value.reshape(shape), term.scale)]
     if step.name == "gather" and step.slots[0].is_parameter:
-        outer = factors.factored(step, term.value, term.scale, None)
+        outer = weight_factors.factored(step, term.value, term.scale, None)
         return None if outer is None else [outer]
     return None
 
@@ -95,7 +95,9 @@ def _local(
     shared = step.slots[0].is_parameter if link is None else None in axes
     if shared and step.is_broadcast:
         return [_summed(step, terms.own_parts(term, count), term.scale)]
-    if shared and (outer := factors.factored(step, terms.own_parts(term, count), term.scale, link)):
+    if shared and (
+        outer := weight_factors.factored(step, terms.own_parts(term, count), term.scale, link)
+    ):
         return [outer]
     if shared and link is not None:
         return None

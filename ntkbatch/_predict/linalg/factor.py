@@ -9,7 +9,7 @@ from jax import Array
 
 from ntkbatch._core.types import AnyArray
 from ntkbatch._predict import ridge
-from ntkbatch._predict.linalg import derivatives, lapack
+from ntkbatch._predict.linalg import factor_derivatives, lapack
 from ntkbatch._predict.numerics import host, precision
 from ntkbatch._predict.numerics.precision import Double, Precise, plain
 from ntkbatch._predict.ridge import Ridge
@@ -140,8 +140,9 @@ def of_matrix(
     if xp is np:
         return assessed(lower, lapack.cho_solve(lower, y, lower=True), y, scale, jitter, epsilon)
     parts = kernel, shift, lower
-    weights, volume = derivatives.solve(*parts, y), derivatives.log_determinant(*parts)
-    lower = lower if epsilon < _FINE else derivatives.single(*parts)
+    weights = factor_derivatives.solve(*parts, y)
+    volume = factor_derivatives.log_determinant(*parts)
+    lower = lower if epsilon < _FINE else factor_derivatives.single(*parts)
     return assessed(lower, weights, y, scale, jitter, epsilon, log_determinant=volume)
 
 
