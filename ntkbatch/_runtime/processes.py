@@ -25,6 +25,11 @@ def gathered(values: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(raw).view(values.dtype).reshape(-1, *values.shape)
 
 
+def of_first(values: np.ndarray) -> np.ndarray:
+    """Process 0's `values`, in every process. Processors of different kinds may round otherwise."""
+    return gathered(values)[0]
+
+
 def least(value: Number) -> Number:
     return gathered(np.asarray(value)).min().item()
 

@@ -168,7 +168,7 @@ class Study:
                 scores = self._of_kernels(train, cross[0] if cross else None, epsilon)
             if source.is_shared:  # Other processors may round otherwise, and then choose otherwise.
                 scores = np.ma.array(
-                    *(processes.gathered(np.array(a))[0] for a in (scores.data, scores.mask))
+                    *(processes.of_first(np.array(a)) for a in (scores.data, scores.mask))
                 )
             yield point, None if scores.mask.any() and source.can_widen and not wide else scores
 

@@ -221,7 +221,6 @@ class System:
         return jnp.asarray(product, v.dtype) + self._shift[:, None] * v
 
     def _agreed(self, value: Array) -> Array:
-        """Process 0's, since devices of different kinds may round differently."""
         if not self._source.is_shared or compat.is_tracing():
             return value
-        return jnp.asarray(processes.gathered(np.asarray(value))[0])
+        return jnp.asarray(processes.of_first(np.asarray(value)))
