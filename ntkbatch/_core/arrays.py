@@ -35,6 +35,13 @@ def is_traced(tree: object) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def is_one_key(value: Any) -> bool:
+    """Whether `value` is a single random key of JAX, typed or raw."""
+    if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+        return not value.ndim
+    return getattr(value, "dtype", None) == np.uint32 and np.ndim(value) == 1
+
+
 def as_array(value: Any) -> Any:
     """`value` as a JAX, NumPy or stored array. One that is stored is not read."""
     if isinstance(value, np.ma.MaskedArray):

@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from ntkbatch._core import arguments, arrays, cache, compat
@@ -128,9 +127,7 @@ def _shapes_of(x: object) -> Mixed:
 
 
 def _check_key(key: jax.Array) -> None:
-    dtype = getattr(key, "dtype", None)
-    typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
-    if (typed and key.ndim) or not (typed or (dtype == np.uint32 and key.ndim == 1)):
+    if not arrays.is_one_key(key):
         raise TypeError(f"`key` must be one key, such as `jax.random.key(0)`, but is {key!r}.")
 
 

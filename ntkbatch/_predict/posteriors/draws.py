@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ntkbatch._core import arrays
 from ntkbatch._core.types import Shape
 from ntkbatch._predict.kernels import padding
 from ntkbatch._predict.linalg import lapack
@@ -38,10 +39,8 @@ def checked_shape(shape: Any) -> Shape:
     return sizes
 
 
-def check_key(key: Any) -> None:
-    is_typed = isinstance(key, Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
-    is_raw = getattr(key, "dtype", None) == np.uint32 and np.ndim(key) == 1
-    if not (is_raw or (is_typed and not key.shape)):
+def check_key(key: object) -> None:
+    if not arrays.is_one_key(key):
         raise TypeError(
             "`key` must be one random key, such as `jax.random.key(0)`, and comes before `x`. For "
             "several draws, give `shape`."
