@@ -167,9 +167,8 @@ class Study:
             with threads.for_work(len(train) ** 3):
                 scores = self._of_kernels(train, cross[0] if cross else None, epsilon)
             if source.is_shared:  # Other processors may round otherwise, and then choose otherwise.
-                scores = np.ma.array(
-                    *(processes.of_first(np.array(a)) for a in (scores.data, scores.mask))
-                )
+                data, mask = (processes.of_first(np.array(a)) for a in (scores.data, scores.mask))
+                scores = np.ma.array(data, mask=mask)
             yield point, None if scores.mask.any() and source.can_widen and not wide else scores
 
     def _kernels(self, part: list[int], wide: bool) -> list[np.ndarray]:

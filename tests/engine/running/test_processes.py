@@ -75,6 +75,15 @@ assert_close(approximate.variance(x[:5] + 1), posterior.variance(x[:5] + 1), 1e-
 del options["diag_reg"]
 ridges = [nb.predict.fit(kernel_fn, x, x, **options | {"mesh": m}).diag_reg for m in (mesh, None)]
 assert_close(*ridges, 1e-4)
+
+grid, ridged = {"W_std": [1.0, 2.0]}, dict(diag_reg=[1.0], diag_reg_absolute_scale=True, mesh=mesh)
+inverses = [np.linalg.inv(w**4 * mlp_ntk(x) + np.eye(14)) for w in grid["W_std"]]
+found = nb.predict.search(mlp, grid, x, y, out=folder + "/search", **ridged)
+left_out = [np.mean((a @ y / a.diagonal()[:, None]) ** 2) for a in inverses]
+assert_close(found.scores[:, 0], np.array(left_out), 1e-4)
+found = nb.predict.search(mlp, grid, x, y, validation=(x, y), **ridged)
+assert_close(found.scores[:, 0], np.array([np.mean((a @ y) ** 2) for a in inverses]), 1e-4)
+
 posterior.save(f"{folder}/posterior{rank}.npz")
 np.save(f"{folder}/mean{rank}.npy", posterior.mean(x[:5] + 1))
 """
