@@ -19,7 +19,6 @@ from ntkbatch._core.types import TreeDef
 from ntkbatch._layers.combinators import as_layer
 from ntkbatch._network.kernel_fn import KernelFn
 
-_INPUTS = {"accept_sparse": "csr", "allow_nd": True, "dtype": (np.float64, np.float32)}
 _KEPT_STRUCTURES = 32
 
 
@@ -69,10 +68,20 @@ class NeuralKernelEstimator(BaseEstimator):
         dense = stax.Dense(1, self.W_std, self.b_std)
         return stax.serial(*[dense, stax.Relu()] * depth, dense).kernel_fn
 
+    def _input_checks(self) -> dict[str, object]:
+        """A mask may be NaN or infinite, and `fit` then checks the entries that it leaves."""
+        return {
+            "accept_sparse": "csr",
+            "allow_nd": True,
+            "dtype": (np.float64, np.float32),
+            "ensure_all_finite": (self.fit_options or {}).get("mask_constant") is None,
+        }
+
     def _training_set(self, X: object, y: object, **checks: bool) -> tuple[np.ndarray, np.ndarray]:
         self.__dict__.pop("posterior_", None)  # If this fit fails, the last one must not answer.
-        X, labels = validate_data(self, X, y, **_INPUTS, **checks)
+        X, labels = validate_data(self, X, y, **self._input_checks(), **checks)
         x = np.asarray(arrays.as_data(X, "X"))
+        self._given_shape = x.shape[1:]
         self.input_shape_ = self._example_shape(x.shape[1:])
         return x.reshape(len(x), *self.input_shape_), labels
 
@@ -86,6 +95,12 @@ class NeuralKernelEstimator(BaseEstimator):
             raise ValueError(
                 f"`input_shape` is {shape}, but an example of X has {math.prod(given)} entries. "
                 "Give the shape of one example, such as (height, width, channels)."
+            )
+        wanted, found = ({1, *np.cumprod(sizes)} for sizes in (shape, given))
+        if not (wanted <= found or found <= wanted):
+            raise ValueError(
+                f"`input_shape` is {shape}, which would scramble X's examples of shape {given}. It "
+                "can only split or join their axes, so transpose X first."
             )
         return shape
 
@@ -107,11 +122,12 @@ class NeuralKernelEstimator(BaseEstimator):
 
     def _test_set(self, X: object) -> np.ndarray:
         check_is_fitted(self)
-        x = np.asarray(arrays.as_data(validate_data(self, X, reset=False, **_INPUTS), "X"))
-        if math.prod(x.shape[1:]) != math.prod(self.input_shape_):
+        X = validate_data(self, X, reset=False, **self._input_checks())
+        x = np.asarray(arrays.as_data(X, "X"))
+        if x.shape[1:] not in (self._given_shape, self.input_shape_):
             raise ValueError(
                 f"X has examples of shape {x.shape[1:]}, but the estimator was fitted on "
-                f"{self.input_shape_}. Give both sets one shape."
+                f"{self._given_shape}. Give both sets one shape."
             )
         return x.reshape(len(x), *self.input_shape_)
 

@@ -108,6 +108,29 @@ def test_a_network_reads_images_from_rows_or_arrays():
         model.predict(TEST)
 
 
+def test_axes_in_another_order_are_refused():
+    images = np.random.default_rng(0).normal(size=(31, 2, 2, 3))
+    with pytest.raises(ValueError, match="transpose X first"):
+        NeuralKernelRegressor(network=stax.Flatten(), input_shape=(3, 2, 2)).fit(images, Y)
+    model = NeuralKernelRegressor(0).fit(images, Y)
+    with pytest.raises(ValueError, match="one shape"):
+        model.predict(images.swapaxes(2, 3))
+
+
+@thorough
+def test_sequences_padded_with_nan():
+    net, options = stax.RNN(1, stax.Relu(), b_std=0.1), {"mask_constant": np.nan}
+    x, tests = X.reshape(-1, 2, 2).copy(), TEST.reshape(-1, 2, 2).copy()
+    x[::2, 1] = tests[0, 1] = np.nan
+    train, cross = (np.array(net.kernel_fn(a, x, "ntk", **options), float) for a in (x, tests))
+    expected = cross @ np.linalg.solve(train + 0.1 * train.diagonal().mean() * np.eye(len(x)), Y)
+    model = NeuralKernelRegressor(network=net, diag_reg=0.1, fit_options=options).fit(x, Y)
+    np.testing.assert_allclose(model.predict(tests), expected, atol=1e-4)
+    tests[1, 0] = np.inf
+    with pytest.raises(ValueError, match="inf"):
+        model.predict(tests)
+
+
 @thorough
 def test_the_solver_and_the_limit_are_those_of_fit():
     model = NeuralKernelRegressor(diag_reg=0.1, solver="cg", fit_options={"tolerance": 1e-5})
