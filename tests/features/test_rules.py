@@ -67,7 +67,7 @@ NETWORKS = {
     ),
     "sum last": ([conv(), stax.repeat(BLOCK, 2), MEAN, dense()], IMAGE),
     "concat": (
-        [branches(conv(), stax.serial(conv(), BLOCK), join=stax.FanInConcat), RELU, MEAN],
+        [branches(conv(), stax.serial(conv(), BLOCK), join=stax.FanInConcat), dense(), RELU, MEAN],
         IMAGE,
     ),
     "series": ([conv((3,)), RELU, stax.AvgPool((2,), (2,)), conv((2,)), RELU, MEAN], (9, 1)),
