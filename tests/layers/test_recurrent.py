@@ -5,6 +5,7 @@ import itertools
 import jax
 import numpy as np
 import pytest
+from support.activations import ACTIVATIONS
 from support.agreement import assert_close
 from support.compiling import unoptimized
 
@@ -114,6 +115,21 @@ def test_equal_and_nearly_equal_sequences(activation):
     assert_close(found[:, 0, 1], found[:, 0, 0], 3e-7)
 
 
+@thorough
+@pytest.mark.parametrize("name", ACTIVATIONS)
+@unoptimized()
+def test_every_activation_takes_a_step_as_after_a_dense_layer(name):
+    """With a blank sequence, a blank step and two opposite sequences."""
+    activation, x = ACTIVATIONS[name](stax), X[:4, :2] / 2
+    x[1, 0], x[2], x[3] = 0, -x[0], 0
+    with compat.enable_x64(True):
+        first, second = (stax.Dense(1, 0.8).kernel_fn(x[:, t]) for t in (0, 1))
+        state = stax.serial(activation, stax.Dense(1, 0.6)).kernel_fn(first)
+        both = {m: getattr(state, m) + getattr(second, m) for m in (*GET, "cov1")}
+        expected = activation.kernel_fn(second.replace(**both), None, GET)
+    assert_close(kernels(stax.RNN(1, activation, 0.6, 0.8), x), np.stack(expected), 1e-5)
+
+
 def wide(name, width):
     def recurrent(activation, every=False):
         return rnn(activation, width, return_sequences=every)
@@ -150,7 +166,8 @@ def test_wide_finite_networks_agree(name):
     with unoptimized():
         expected = kernels(net, PADDED[:4])
     assert (errors < 0.04 * expected.max((1, 2), keepdims=True)).all()
-    assert (abs(found - expected) < 4 * errors).all()
+    # After a LayerNorm some entries are the same in every sample, and only rounding is left.
+    assert (abs(found - expected) < np.maximum(4 * errors, 1e-5)).all()
 
 
 @thorough

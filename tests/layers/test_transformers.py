@@ -13,6 +13,7 @@ X = np.random.default_rng(0).normal(size=(3, 4, 3)).astype(np.float32)
 PADDED = X.copy()
 PADDED[0, 3:] = PADDED[1, :1] = np.nan
 UNTIED = {"linear_scaling": False, "attention_mechanism": "IDENTITY"}
+EMBEDDED = {"pos_emb_type": "SUM", "val_pos_emb": True, "pos_emb_decay_fn": lambda d: 0.7**d}
 thorough = pytest.mark.thorough
 
 
@@ -51,22 +52,26 @@ def skip(*layers):
 
 
 def transformer(name, width):
-    options = UNTIED if name == "untied" else {}
-    attention = stax.GlobalSelfAttention(width, 64, 16, 16, causal=True, **options)
+    options = {"untied": UNTIED, "embedded": EMBEDDED}.get(name, {})
+    sizes = (64, 8, 8, 8) if name == "untied" else (width, 64, 16, 16)
+    attention = stax.GlobalSelfAttention(*sizes, causal=True, **options)
     mlp = stax.serial(stax.Dense(width, 1.4, 0.1), stax.Gelu(), stax.Dense(width))
     norm = stax.LayerNorm()
     layers = {
         "pre-norm": [skip(norm, attention), skip(norm, mlp)] * 2 + [norm],
         "post-norm": [skip(attention), norm, skip(mlp), norm] * 2,
         "untied": [attention],
+        "embedded": [attention, stax.Relu(), norm],
     }[name]
     return stax.serial(stax.Dense(width), *layers, stax.GlobalAvgPool(), stax.Dense(1))
 
 
 @thorough
-@pytest.mark.parametrize("name", ["pre-norm", "post-norm", "untied"])
+@pytest.mark.parametrize("name", ["pre-norm", "post-norm", "untied", "embedded"])
 def test_wide_finite_transformers_agree(name):
-    net = transformer(name, 128)
+    # The untied kernel is cubic in its input's, so a finite width adds about 6 / width of it.
+    width, count = (512, 1500) if name == "untied" else (128, 64)
+    net = transformer(name, width)
 
     def sample(key):
         params = net.init_fn(key, X.shape)[1]
@@ -75,6 +80,6 @@ def test_wide_finite_transformers_agree(name):
         grams = [j.reshape(3, -1) @ j.reshape(3, -1).T for j in jax.tree.leaves(slopes)]
         return grams[-1], sum(grams)  # The last weights' share is the NNGP.
 
-    found = np.mean(jax.lax.map(sample, jax.random.split(jax.random.key(0), 64)), 1)
+    found = np.mean(jax.lax.map(sample, jax.random.split(jax.random.key(0), count)), 1)
     with unoptimized():
         assert_close(found, np.stack(net.kernel_fn(PADDED, None, GET, mask_constant=np.nan)), 0.07)
