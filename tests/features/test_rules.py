@@ -4,6 +4,8 @@ If a set holds only copies of a few examples, and the rank is no limit, every pa
 The features of those examples must then give their kernel, whatever the network.
 """
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from support.activations import ACTIVATIONS
@@ -114,10 +116,17 @@ def test_examples_along_another_axis(x64):
     assert_exact(layers, IMAGE, "ntk", axis=2)
 
 
+# With a `deg` below 10 they are refused, as `test_any_other_layer_is_named` checks.
+SERVED = ACTIVATIONS | {
+    "ElementwiseNumerical": lambda s: s.ElementwiseNumerical(jax.nn.softplus, 20),
+    "ElementwiseNumerical_df": lambda s: s.ElementwiseNumerical(jnp.sin, 10, jnp.cos),
+}
+
+
 @thorough
-@pytest.mark.parametrize("name", ACTIVATIONS)
+@pytest.mark.parametrize("name", SERVED)
 def test_every_activation(name, x64):
-    assert_exact([conv((2,)), ACTIVATIONS[name](stax), MEAN, dense()], (4, 1), "ntk")
+    assert_exact([conv((2,)), SERVED[name](stax), MEAN, dense()], (4, 1), "ntk")
 
 
 @thorough
