@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 NATIVE := CMakeLists.txt $(shell find ntkbatch/_backends/*/src -type f)
 
 .PHONY: demo test lint docs notebooks bench bench-engine bench-predict bench-search bench-empirical
-.PHONY: bench-variants bench-features bench-sklearn cuda test-gpu bench-gpu
+.PHONY: bench-variants bench-features bench-recurrent bench-sklearn cuda test-gpu bench-gpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits_search.py
@@ -46,6 +46,9 @@ bench-predict: $(VENV)/.installed
 
 bench-features: $(VENV)/.bench
 	$(BIN)/python benchmarks/features $(ARGS)
+
+bench-recurrent: $(VENV)/.installed
+	$(BIN)/python benchmarks/recurrent.py $(ARGS)
 
 bench-sklearn: $(VENV)/.bench
 	$(BIN)/python benchmarks/estimators.py

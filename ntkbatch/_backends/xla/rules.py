@@ -162,8 +162,9 @@ def pool(
     rest = (m2 - m1) * (w1 - w2) + m1 * m2 * lax.square(a1 - a2)
     gap = (result.gap - (v1 + v2) / 2 - rest / 2) * r1 * r2
     size = jnp.maximum(result.gap, (v1 + v2) / 2) * r1 * r2
-    # Different images can share a window, and its gap is then zero; they cannot share the whole.
-    gap = angles.snapped(gap, size if spatial else 0)
+    # Different images can share a window, and its gap is then zero. Over the whole that takes a
+    # multiple, which is too rare to spend the last digits of float32 on.
+    gap = angles.snapped(gap, size if spatial or gap.dtype == np.float64 else 0)
     gap = jnp.where(size < 1, gap, angles.gap_from_cosine(result.nngp * r1 * r2))
     same = lax.broadcast_in_dim(state.same, gap.shape, (0, 1))
     if spatial:

@@ -56,8 +56,8 @@ class Elu(Pointwise):
         An activation layer, with no params.
 
     Example:
-        >>> print(stax.Elu().apply_fn((), np.array([-2.0, 0.0, 1.0])).round(2))
-        [-0.86  0.    1.  ]
+        >>> print(stax.Elu().apply_fn((), np.array([-20.0, 0.0, 2.0])).round(2))
+        [-1.  0.  2.]
     """
 
     def __init__(self) -> None:

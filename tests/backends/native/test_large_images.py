@@ -76,7 +76,7 @@ def test_threads_that_share_a_pair_add_in_the_order_of_one_thread(padding, monke
     step = programs.conv(padding=padding), programs.RELU, programs.pool((3, 3), (2, 2), "SAME")
     x, found = np.random.default_rng(0).standard_normal((12, 26, 14, 1)).astype(np.float32), []
     for cores in (1, 8):
-        monkeypatch.setattr("ntkbatch._backends.native.backend.core_count", lambda n=cores: n)
+        monkeypatch.setattr("ntkbatch._backends.native.call.core_count", lambda n=cores: n)
         found.append(native.kernels((*step, *step[:2], programs.GLOBAL), x, x, ntk=True))
     np.testing.assert_array_equal(*found)
 

@@ -89,6 +89,15 @@ def test_identical_patches_across_pools():
         assert_like_double(stax.serial(*stage, pool, *stage, *tail), x, x[:5])
 
 
+def test_multiples_stay_parallel_through_a_global_pool(x64):
+    tail = stax.GlobalAvgPool(), stax.Dense(1), stax.Relu()
+    kernel_fn = stax.serial(stax.Dense(1), stax.Relu(), *tail).kernel_fn
+    x = normal(200, 2, 2, 6).astype("float64")
+    with unoptimized():
+        own, scaled = (kernel_fn(x, c * x, "ntk", backend="xla").diagonal() for c in (1, 1.5))
+    assert_close(scaled, 1.5 * own, 1e-13)
+
+
 def test_smooth_images_of_many_channels_have_an_exact_diagonal():
     network = stax.serial(stax.Dense(1), stax.GlobalAvgPool(), stax.Relu(), stax.Dense(1))
     x = normal(8, 1, 100) + 0.01 * normal(8, 6, 100)

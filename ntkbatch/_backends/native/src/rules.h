@@ -135,7 +135,8 @@ NTKBATCH_SHARED void prepare_step(const Header* header, const Step& step, const 
   for (int i = 0; i < kMostParameters; ++i) sum += parameters[i] = set[step.parameters[i]];
   fault += T(0 * sum);
 
-  bool stays_acute = acute.of_inputs(step) && w_var >= 0 && b_var >= 0;
+  // A bias alone makes all patches parallel, which the acute rules don't look for.
+  bool stays_acute = acute.of_inputs(step) && w_var > 0 && b_var >= 0;
   // In the standard parameterization a parameter of variance 0 still adds to T.
   bool vanishes =
       b_var > 0 || (ntk_bias == 0 && (w_var > 0 ? vanishing.of_inputs(step) : ntk_gain == 0));
