@@ -4,6 +4,7 @@ import pathlib
 import hypothesis
 import jax
 import pytest
+from hypothesis.internal.conjecture import providers
 from support import compiling
 
 from ntkbatch._core import compat
@@ -20,6 +21,8 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+# It would also draw the literals of our imported modules, which depend on the order of the tests.
+providers.is_local_module_file = lambda path: False
 
 
 @pytest.hookimpl(tryfirst=True)
