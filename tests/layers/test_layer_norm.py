@@ -20,7 +20,7 @@ thorough = pytest.mark.thorough
 @pytest.mark.parametrize("norm", [NORM, pytest.param(WHOLE, marks=thorough)], ids=repr)
 def test_on_the_data_it_is_a_function_of_the_data(norm):
     """With a large mean, a position whose channels are equal, and one that is partly hidden."""
-    x = HIDDEN + 100 * (HIDDEN != 9)
+    x = HIDDEN + np.float32(100) * (HIDDEN != 9)
     x[2, 0], x[2, 1, 0] = 0.1, 9
     rest = s.serial(WIDE, s.Relu(), s.GlobalAvgPool())
     y = np.ma.masked_equal(x.astype(float), 9)
