@@ -54,7 +54,7 @@ DEGREES = {
     "Monomial": (lambda s, n: s.Monomial(n), [0, 1, 2, 3, 5]),
     "RectifiedMonomial": (lambda s, n: s.RectifiedMonomial(n), [2, 4]),
     "Polynomial": (lambda s, n: s.Polynomial(np.cos(np.arange(n))), [1, 2, 7]),
-    "ElementwiseNumerical": (lambda s, n: s.ElementwiseNumerical(jax.nn.sigmoid, n), [1, 2, 25]),
+    "ElementwiseNumerical": (lambda s, n: s.ElementwiseNumerical(jax.nn.sigmoid, n), [1, 2, 9]),
 }
 
 
@@ -64,6 +64,14 @@ def test_degrees(nt, name):
     for n in degrees:
         assert_same(nt, lambda s, n=n: s.serial(dense(s), make(s, n)), ["reference"])
         assert_close(make(stax, n)[1]((), X1), make(nt.stax, n)[1]((), X1), 1e-12)
+
+
+def test_the_series_gives_what_the_double_sum_converges_to(nt):
+    # At the same `deg`, neural-tangents' own sum is still off by 3e-9.
+    def build(s):
+        return s.serial(dense(s), s.ElementwiseNumerical(jax.nn.sigmoid, 25 if s is stax else 100))
+
+    assert_same(nt, build)
 
 
 def test_float32_agrees_with_float64_at_small_and_large_variances():
