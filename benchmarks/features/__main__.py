@@ -3,8 +3,8 @@
 Every run is appended to a JSON file, from which the plot is drawn. With no part named, it runs the
 table, and exits with 1 if a target is missed.
 
-    table     the rows of docs/features.md
-    curves    the further points of its plot
+    table     MNIST at two sizes and two ranks, and Fashion-MNIST
+    curves    the further points of the plot
     errors    the error and the speed of maps for Myrtle-5 and a residual network
     features, exact, mlp    that method, at each of --rank and --images
     plot      only draws
