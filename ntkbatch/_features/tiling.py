@@ -17,7 +17,7 @@ from ntkbatch._features import sample, scratch, steps
 from ntkbatch._features.steps import Features, Steps
 from ntkbatch._runtime import devices, memory
 
-_BLOCK_BYTES = {"cpu": 2**25}
+_BLOCK_BYTES = {"cpu": 2**26}
 _BLOCK_BYTES_ELSEWHERE = 2**30
 _CHUNK = 256, 4096
 """The most examples that meet the last matrices at once, on a CPU and elsewhere."""

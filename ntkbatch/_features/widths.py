@@ -8,8 +8,8 @@ error on training images, which depends far more on the last activation than on 
 import math
 from typing import NamedTuple
 
-_AMPLE_RANK = 2048
-"""Above it the inner layers' work grows only as the root of the rank."""
+_SMALL_RANK = 512
+"""Up to it the inner layers are cheap and their error large, so they get twice the work."""
 _MOST_TO_REDUCE = 4096
 """The most landmarks whose principal components are worth their cubic cost."""
 
@@ -42,6 +42,11 @@ class Widths(NamedTuple):
         """The share of the variance for which a layer need not keep features."""
         return 1 / self.rank
 
+    @property
+    def effort(self) -> float:
+        """The work of the inner layers is in proportion to this."""
+        return max(self.rank / 2, min(self.rank, _SMALL_RANK))
+
     def _share(self, work: int, positions: int) -> int:
-        effort = min(self.rank, math.sqrt(_AMPLE_RANK * self.rank))
-        return min(max(self.rank, 32), 16 * math.ceil(math.sqrt(work * effort / positions) / 16))
+        width = math.sqrt(work * self.effort / positions)
+        return min(max(self.rank, 32), 16 * math.ceil(width / 16))
