@@ -71,10 +71,11 @@ class Problem:
             rank,
             self.rng,
         )
-        whiten = landmarks.whitening(self._exact(points := points[chosen]))
+        whiten = landmarks.whitening(own := self._exact(points := points[chosen]))
+        common = jax.device_put(landmarks.common_part(own, whiten))
         return (
             steps.Compare(self.kernel_fn, jax.device_put(points), self.get, self.axis),
-            steps.Whiten(jax.device_put(whiten), None, keeps_variance=False),
+            steps.Whiten(jax.device_put(whiten), None, False, *common),
         )
 
     def _from_patches(self, index: np.ndarray) -> Steps:

@@ -1,6 +1,7 @@
 """Choosing landmarks, and the matrices that make features of them. It all runs in NumPy."""
 
 import importlib
+import itertools
 from collections.abc import Callable
 from types import ModuleType
 
@@ -12,6 +13,9 @@ _LANES = 16
 """A product costs as much as one whose width is the next multiple of this."""
 PROPOSALS = 128
 """How many columns of a kernel are asked for at a time."""
+COMMON_ROWS = 128
+"""So many examples are enough to find what the kernels of all have in common."""
+_PANEL = 512
 
 
 def peak_bytes(candidates: int, width: int, count: int, dtype: np.dtype) -> int:
@@ -89,6 +93,21 @@ def whitening(kernel: np.ndarray) -> np.ndarray:
         "An activation's kernel is not positive semidefinite, so no features give it. Check the "
         "formula of any `Elementwise` layer."
     )
+
+
+def common_part(rows: np.ndarray, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The direction that holds most of these kernels with the landmarks, and its features."""
+    direction = principal(rows[:COMMON_ROWS], 1)
+    return direction, precise_product(direction.T, matrix)
+
+
+def precise_product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Summed in float64, of which only a panel of each factor is held."""
+    result = np.empty((len(left), right.shape[1]), left.dtype)
+    for i, j in itertools.product(*(range(0, size, _PANEL) for size in result.shape)):
+        rows, columns = slice(i, i + _PANEL), slice(j, j + _PANEL)
+        result[rows, columns] = left[rows].astype(float) @ right[:, columns]
+    return result
 
 
 def principal(rows: np.ndarray, count: int, tolerance: float = 0.0) -> np.ndarray:

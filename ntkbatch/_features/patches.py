@@ -162,13 +162,19 @@ class Builder:
         return draft.then(step), jax.tree.map(lambda k: landmarks.whitening(np.asarray(k)), own)
 
     def _whitened(self, draft: Draft, whiten: Features, count: int, keeps_variance: bool) -> Draft:
+        def reduced(kernels: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+            features = landmarks.precise_product(kernels, matrix)
+            return matrix @ landmarks.principal(features, count, self._tolerance(draft))
+
         if draft.width > count:
-            rows, tolerance = self._rows(draft, _rows_for(draft.width)), self._tolerance(draft)
-            whiten = jax.tree.map(
-                lambda k, w: w @ landmarks.principal(k @ w, count, tolerance), rows, whiten
-            )
+            whiten = jax.tree.map(reduced, self._rows(draft, _rows_for(draft.width)), whiten)
+        common: tuple[np.ndarray, ...] = ()
+        if draft.positions == 1:  # Elsewhere only the large components are kept.
+            rows = self._rows(draft, landmarks.COMMON_ROWS).nngp
+            common = landmarks.common_part(np.asarray(rows), np.asarray(whiten.nngp))
         nngp, ntk, _ = jax.tree.map(self._put, whiten)
-        return self._kept(draft.then(steps.Whiten(nngp, ntk, keeps_variance)))
+        step = steps.Whiten(nngp, ntk, keeps_variance, *map(self._put, common))
+        return self._kept(draft.then(step))
 
     def _narrowed(self, draft: Draft, count: int, is_last: bool = False) -> Draft:
         """With at most `count` features of each kind: their principal components."""

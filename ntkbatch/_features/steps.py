@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -205,7 +205,7 @@ class Mix(Step):
 class Project(Step):
     """Multiplies the features by a matrix each, where it is not None."""
 
-    _children = ("nngp", "ntk")
+    _children: ClassVar[tuple[str, ...]] = ("nngp", "ntk")
     nngp: Array | None
     ntk: Array | None
     keeps_variance: bool
@@ -224,10 +224,37 @@ class Project(Step):
 
 
 class Whiten(Project):
-    """The `Project` after an `Activate`, whose `lost` holds the whole variance, if anything."""
+    """The `Project` after an `Activate`, whose `lost` holds the whole variance, if anything.
+
+    An example's kernels with all landmarks are much alike, and the last features are the small
+    differences of their large multiples. Rounding in that sum would drown them, so the part that
+    is `common` to all examples goes around the product.
+    """
+
+    _children = ("nngp", "ntk", "common", "common_features")
+    common: Array | None
+    """A unit vector, as a column."""
+    common_features: Array | None
+    """Its product with `nngp`, as a row."""
+
+    def __init__(
+        self,
+        nngp: Array,
+        ntk: Array | None,
+        keeps_variance: bool,
+        common: Array | None = None,
+        common_features: Array | None = None,
+    ) -> None:
+        super().__init__(nngp, ntk, keeps_variance)
+        self._set(common=common, common_features=common_features)
 
     def __call__(self, state: Features) -> Features:
+        if self.common is not None:
+            share = _product(state.nngp, self.common)
+            state = state._replace(nngp=state.nngp - _product(share, self.common.T))
         nngp, ntk = jax.tree.map(_product, state[:2], (self.nngp, self.ntk))
+        if self.common_features is not None:
+            nngp += _product(share, self.common_features)
         return Features(nngp, ntk, _rest(state.lost, nngp, self.keeps_variance))
 
 

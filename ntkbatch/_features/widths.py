@@ -8,8 +8,8 @@ error on training images, which depends far more on the last activation than on 
 import math
 from typing import NamedTuple
 
-_SMALL_RANK = 512
-"""Up to it the inner layers are cheap and their error large, so they get twice the work."""
+_AMPLE_RANK = 512
+"""Above it the inner layers' work grows only as the root of the rank."""
 _MOST_TO_REDUCE = 4096
 """The most landmarks whose principal components are worth their cubic cost."""
 
@@ -45,7 +45,7 @@ class Widths(NamedTuple):
     @property
     def effort(self) -> float:
         """The work of the inner layers is in proportion to this."""
-        return max(self.rank / 2, min(self.rank, _SMALL_RANK))
+        return min(self.rank, math.sqrt(_AMPLE_RANK * self.rank))
 
     def _share(self, work: int, positions: int) -> int:
         width = math.sqrt(work * self.effort / positions)

@@ -12,7 +12,7 @@ import zarr
 
 import ntkbatch as nb
 from ntkbatch import stax
-from ntkbatch._features import tiling
+from ntkbatch._features import steps, tiling
 
 thorough = pytest.mark.thorough
 RELEASED = pathlib.Path(__file__).with_name("released")
@@ -246,3 +246,18 @@ def test_misuse():
         built(POOLED)(X[:, :5])
     with pytest.raises(TypeError, match="Build the map first"):
         jax.jit(lambda x: nb.feature_map(POOLED.kernel_fn, x, "ntk"))(X)
+
+
+@both
+def test_whitening_adds_no_more_error_than_the_rounding_of_its_input(network):
+    """The smallest features are differences of large terms, and regression depends on them."""
+    x = 2 + np.random.default_rng(0).normal(size=(1200, 6, 2)).astype(np.float32)
+    todo = nb.feature_map(network.kernel_fn, x, "nngp", rank=256)._steps
+    last = max(i for i, step in enumerate(todo) if isinstance(step, steps.Whiten))
+    kernels, found = (
+        np.asarray(jax.jit(steps.run)(todo[:end], steps.Features(x[:64])).nngp)
+        for end in (last, last + 1)
+    )
+    matrix = np.asarray(todo[last].nngp, float)
+    rounding = (np.spacing(kernels).astype(float) ** 2 / 12) @ matrix**2
+    assert np.mean((found - kernels @ matrix) ** 2) < 4 * rounding.mean()
