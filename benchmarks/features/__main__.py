@@ -6,6 +6,7 @@ table, and exits with 1 if a target is missed.
     table     MNIST at two sizes and two ranks, and Fashion-MNIST
     curves    the further points of the plot
     errors    the error and the speed of maps for Myrtle-5 and a residual network
+    ablation  which setting limits the accuracy, on training images alone
     features, exact, mlp    that method, at each of --rank and --images
     plot      only draws
 """
@@ -25,11 +26,11 @@ HERE = pathlib.Path(__file__).parent
 ALL, RANK, HIGH_RANK = 60_000, 2048, 8192
 
 
-def measured(function, *args):
+def measured(module, function, *args, **keywords):
     """In a new process, so that compiling counts and no memory is left over."""
     code = (
-        f"import json, sys; sys.path.insert(0, {str(HERE)!r}); import runs; "
-        f"print(json.dumps(runs.{function}(*{args!r})))"
+        f"import json, sys; sys.path.insert(0, {str(HERE)!r}); import {module}; "
+        f"print(json.dumps({module}.{function}(*{args!r}, **{keywords!r})))"
     )
     output = subprocess.run([sys.executable, "-c", code], check=True, stdout=subprocess.PIPE).stdout
     return json.loads(output.splitlines()[-1])
@@ -56,7 +57,7 @@ def run(options, method, data, images, rank=None):
     tests = options.tests or (500 if method == "exact" else 10_000)
     result = {"data": data, "method": method, "images": images, "tests": tests, "rank": rank}
     result |= measured(
-        "accuracy", method, folder_of(options, data), images, tests, rank, options.get
+        "runs", "accuracy", method, folder_of(options, data), images, tests, rank, options.get
     )
     row(
         *(data, method, f"{images:,}", f"{rank:,}" if rank else ""),
@@ -113,12 +114,31 @@ def errors(options):
     cases = options.data, options.network, options.rank or [RANK]
     worst, images = 0, max(options.images or [ALL])
     for data, network, rank in itertools.product(*cases):
-        result = measured("error", network, folder_of(options, data), images, rank, options.get)
+        folder = folder_of(options, data)
+        result = measured("runs", "error", network, folder, images, rank, options.get)
         kept(options, {"data": data, "method": "map", "network": network, "rank": rank} | result)
         times = f"{result['build_seconds']:.0f} s", f"{1000 * result['image_seconds']:.1f} ms"
         row(data, network, options.get, f"{rank:,}", f"{result['error']:.2%}", *times)
         worst = max(worst, result["error"] * (rank >= RANK))
     return worst <= 0.015
+
+
+def ablation(options):
+    changes = {
+        "None": {},
+        "4 times the last activation's landmarks": {"last": 4},
+        "4 times the inner layers' work": {"inner": 4},
+        "float64": {"x64": True},
+        "The NTK": {"get": "ntk"},
+        "Centred images": {"centred": True},
+    }
+    header("Data", "Change", "Squared error", "Accuracy", "Ridge", "Errors by ridge")
+    for data, (label, change) in itertools.product(options.data, changes.items()):
+        scores = measured("ablation", "left_out", folder_of(options, data), **change)
+        error, accuracy = scores[ridge := min(scores, key=scores.get)]
+        others = ", ".join(f"{name}: {score[0]:.4f}" for name, score in scores.items())
+        row(data, label, f"{error:.5f}", f"{accuracy:.2%}", ridge, others)
+    return True
 
 
 def one_method(options):
@@ -131,8 +151,8 @@ def one_method(options):
 
 
 def main():
-    parts = {"table": table, "curves": curves, "errors": errors, "plot": lambda _: True}
-    parts |= dict.fromkeys(("features", "exact", "mlp"), one_method)
+    parts = {"table": table, "curves": curves, "errors": errors, "ablation": ablation}
+    parts |= dict.fromkeys(("features", "exact", "mlp"), one_method) | {"plot": lambda _: True}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
