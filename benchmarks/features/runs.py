@@ -72,8 +72,6 @@ def accuracy(method, folder, images, tests, rank, get):
         found["accuracy"] = float(np.mean(labels == test_labels))
         if method == "features":
             found.update(error=posterior.feature_map.error, diag_reg=float(posterior.diag_reg))
-        elif posterior.solver == "cg":
-            found.update(passes=int(posterior.passes), residual=float(posterior.residual))
 
     found["growth_mib"] = growth(work) / MIB
     found["process_mib"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
