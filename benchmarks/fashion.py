@@ -4,11 +4,11 @@ It reads the four files of the data set from the folder that is given, by defaul
 package dataset-fashion-mnist puts them, and exits with 1 if a target is missed.
 """
 
-import gzip
 import pathlib
 import sys
 import time
 
+import images
 import jax
 import numpy as np
 
@@ -21,21 +21,6 @@ from harness import MIB, growth, header, row
 LIMIT, TOLERANCE, PART = 2048 * MIB, 1e-3, 10_000
 LAYER = stax.Dense(512, 2**0.5, 0.05)
 KERNEL_FN = stax.serial(*[LAYER, stax.Relu()] * 3, stax.Dense(10, 2**0.5, 0.05)).kernel_fn
-
-
-def read(folder, part):
-    def content(name, header):
-        raw = gzip.decompress((folder / f"{part}-{name}-ubyte.gz").read_bytes())
-        return np.frombuffer(raw, np.uint8, offset=header)
-
-    return content("images-idx3", 16).reshape(-1, 784).astype(np.float32), content("labels-idx1", 8)
-
-
-def data(folder):
-    (x, labels), (x_test, test_labels) = read(folder, "train"), read(folder, "t10k")
-    mean, std = x.mean(0), x.std()
-    y = np.eye(10, dtype=np.float32)[labels] - np.float32(0.1)
-    return (x - mean) / std, y, (x_test - mean) / std, test_labels
 
 
 def run(x, y, x_test, test_labels, solver):
@@ -64,8 +49,8 @@ def run(x, y, x_test, test_labels, solver):
     return found["labels"], posterior.converged and peak <= LIMIT and found["seconds"] < 1800
 
 
-def main(folder="/usr/share/datasets/fashion-mnist"):
-    x, y, *test = data(pathlib.Path(folder))
+def main(folder=images.FASHION):
+    x, y, *test = images.load(folder, None, None, "standardized")
     header("Images", "Solver", "Fit", "Passes", "Residual", "Peak memory", "Test accuracy")
     direct, iterative = (run(x[:PART], y[:PART], *test, name) for name in ("cholesky", "cg"))
     whole = run(x, y, *test, "auto")

@@ -19,17 +19,21 @@ import pathlib
 import subprocess
 import sys
 
+sys.path.insert(1, str(pathlib.Path(__file__).parents[1]))
 sys.path.insert(1, str(pathlib.Path(__file__).parents[1] / "engine"))
 from harness import header, row
+from images import FASHION, PIXELS
 
 HERE = pathlib.Path(__file__).parent
 ALL, RANK, HIGH_RANK = 60_000, 2048, 8192
+MYRTLE_PIXELS = {"mnist": "scaled", "fashion": "whitened"}
+"""Chosen by `ablation`."""
 
 
 def measured(module, function, *args, **keywords):
     """In a new process, so that compiling counts and no memory is left over."""
     code = (
-        f"import json, sys; sys.path.insert(0, {str(HERE)!r}); import {module}; "
+        f"import json, sys; sys.path[:0] = {sys.path[:3]!r}; import {module}; "
         f"print(json.dumps({module}.{function}(*{args!r}, **{keywords!r})))"
     )
     output = subprocess.run([sys.executable, "-c", code], check=True, stdout=subprocess.PIPE).stdout
@@ -52,12 +56,15 @@ def folder_of(options, data):
     return folder
 
 
-def run(options, method, data, images, rank=None):
+def run(options, method, data, images, rank=None, on_disk=False):
     # An exact Myrtle-5 prediction costs a row of the kernel, so fewer images are tested.
     tests = options.tests or (500 if method == "exact" else 10_000)
     result = {"data": data, "method": method, "images": images, "tests": tests, "rank": rank}
+    pixels = options.pixels or ("standardized" if method == "mlp" else MYRTLE_PIXELS[data])
+    result |= (given := {"pixels": pixels, "on_disk": on_disk})
+    folder = folder_of(options, data)
     result |= measured(
-        "runs", "accuracy", method, folder_of(options, data), images, tests, rank, options.get
+        "runs", "accuracy", method, folder, images, tests, rank, options.get, **given
     )
     row(
         *(data, method, f"{images:,}", f"{rank:,}" if rank else ""),
@@ -78,7 +85,8 @@ def table(options):
     (images,), (rank, high) = options.images or [ALL], options.rank or [RANK, HIGH_RANK]
     targets, runs = {}, []
     if "mnist" in options.data:
-        sizes = (images // 10, rank), (images, rank), (images, high)
+        # `fit` copies images that are in memory, so those that show its own growth are on disk.
+        sizes = (images // 10, rank, True), (images, rank, True), (images, high)
         tenth, whole, best = runs = [run(options, "features", "mnist", *size) for size in sizes]
         seconds = whole["fit_seconds"] + whole["test_seconds"]
         targets = {
@@ -104,7 +112,7 @@ def curves(options):
             run(options, "features", data, max(options.images or [ALL]), rank)
         for images in options.images or (2000, 10_000, ALL):
             run(options, "mlp", data, images)
-        for images in (50, 100, 200):
+        for images in (10, 30, 100):
             run(options, "exact", data, images)
     return True
 
@@ -130,7 +138,7 @@ def ablation(options):
         "4 times the inner layers' work": {"inner": 4},
         "float64": {"x64": True},
         "The NTK": {"get": "ntk"},
-        "Centred images": {"centred": True},
+        "Whitened images": {"pixels": "whitened"},
     }
     header("Data", "Change", "Squared error", "Accuracy", "Ridge", "Errors by ridge")
     for data, (label, change) in itertools.product(options.data, changes.items()):
@@ -146,7 +154,7 @@ def one_method(options):
     ranks = (options.rank or [RANK]) if options.part == "features" else [None]
     sizes = options.images or [100 if options.part == "exact" else ALL]
     for case in itertools.product(options.data, sizes, ranks):
-        run(options, options.part, *case)
+        run(options, options.part, *case, options.on_disk)
     return True
 
 
@@ -159,11 +167,13 @@ def main():
     add = parser.add_argument
     add("part", nargs="?", default="table", choices=parts)
     add("--mnist", help="the folder of MNIST's four idx files")
-    add("--fashion", default="/usr/share/datasets/fashion-mnist", help="that of Fashion-MNIST")
+    add("--fashion", default=FASHION, help="that of Fashion-MNIST")
     add("--data", nargs="+", default=["mnist", "fashion"], choices=["mnist", "fashion"])
     add("--rank", nargs="+", type=int, help="for the table, two: the usual and the highest")
     add("--images", nargs="+", type=int, help="how many to train on")
     add("--tests", type=int, help="how many to test on")
+    add("--pixels", choices=PIXELS, help="how the images are prepared")
+    add("--on-disk", action="store_true", help="for one method: train from a Zarr array")
     add("--get", default="nngp", choices=["nngp", "ntk"], help="which kernel of the network")
     add("--network", nargs="+", default=["myrtle5", "resnet"], help="for `errors`")
     add("--results", type=pathlib.Path, default=HERE / "results.json")

@@ -1,22 +1,19 @@
 """One measurement on MNIST or Fashion-MNIST. Each is meant for a process of its own."""
 
-import gzip
-import pathlib
 import resource
-import sys
+import tempfile
 import time
 
+import fashion
+import images
 import jax
 import numpy as np
+import workloads
+import zarr
+from harness import MIB, growth
 
 import ntkbatch as nb
 from ntkbatch import stax
-
-sys.path.append(str(pathlib.Path(__file__).parents[1]))
-sys.path.append(str(pathlib.Path(__file__).parents[1] / "engine"))
-import fashion
-import workloads
-from harness import MIB, growth
 
 LIMIT = 2048 * MIB
 NETWORKS = {
@@ -25,36 +22,11 @@ NETWORKS = {
 }
 
 
-def read(folder, part):
-    """Images and classes, from idx files that may be gzipped."""
-
-    def content(name, header):
-        path = pathlib.Path(folder, f"{part}-{name}-ubyte")
-        packed = path.with_name(f"{path.name}.gz")
-        raw = path.read_bytes() if path.exists() else gzip.decompress(packed.read_bytes())
-        return np.frombuffer(raw, np.uint8, offset=header)
-
-    return content("images-idx3", 16).reshape(-1, 28, 28, 1), content("labels-idx1", 8)
-
-
-def data(folder, images, tests, flat=False):
-    """Scaled by the training images' statistics. Myrtle's pools need them padded to 32x32."""
-    (x, labels), (x_test, test_labels) = read(folder, "train"), read(folder, "t10k")
-    x, x_test = x[:images], x_test[:tests]
-    if flat:
-        mean, std = x.mean(0, dtype=np.float32), np.float32(x.std())
-        x, x_test = (((a - mean) / std).reshape(len(a), -1) for a in (x, x_test))
-    else:
-        x, x_test = (np.pad(a, [(0, 0), (2, 2), (2, 2), (0, 0)]) for a in (x, x_test))
-        std = np.float32(x[:5000].std())
-        x, x_test = x / std, x_test / std
-    y = np.eye(10, dtype=np.float32)[labels[:images]] - np.float32(0.1)
-    return x, y, x_test, test_labels[:tests]
-
-
-def accuracy(method, folder, images, tests, rank, get):
+def accuracy(method, folder, count, tests, rank, get, pixels, on_disk):
     """Fits and predicts. Times and memory include compiling."""
-    x, y, x_test, test_labels = data(folder, images, tests, flat=method == "mlp")
+    x, y, x_test, test_labels = images.load(folder, count, tests, pixels)
+    if method != "mlp":
+        x, x_test = images.padded(x), images.padded(x_test)
     kernel_fn, get, options = {
         "features": (NETWORKS["myrtle5"], get, {"solver": "features", "rank": rank}),
         "exact": (NETWORKS["myrtle5"], get, {"diag_reg": 1e-5}),
@@ -72,15 +44,20 @@ def accuracy(method, folder, images, tests, rank, get):
         found["accuracy"] = float(np.mean(labels == test_labels))
         if method == "features":
             found.update(error=posterior.feature_map.error, diag_reg=float(posterior.diag_reg))
+        elif posterior.passes:
+            found.update(passes=int(posterior.passes), residual=float(posterior.residual))
 
-    found["growth_mib"] = growth(work) / MIB
+    with tempfile.TemporaryDirectory() as store:
+        if on_disk:
+            x = zarr.create_array(store, data=x, chunks=(256, *x.shape[1:]))
+        found["growth_mib"] = growth(work) / MIB
     found["process_mib"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     return found
 
 
-def error(network, folder, images, rank, get):
+def error(network, folder, count, rank, get):
     """That of a map alone, and its speed."""
-    x, started = data(folder, images, 0)[0], time.perf_counter()
+    x, started = images.padded(images.load(folder, count, 0, "scaled")[0]), time.perf_counter()
     phi = nb.feature_map(NETWORKS[network], x, get, rank=rank, memory_limit=LIMIT)
     built, some = time.perf_counter() - started, x[:256]
     phi(some)

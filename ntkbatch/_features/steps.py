@@ -249,13 +249,17 @@ class Whiten(Project):
         self._set(common=common, common_features=common_features)
 
     def __call__(self, state: Features) -> Features:
-        if self.common is not None:
-            share = _product(state.nngp, self.common)
-            state = state._replace(nngp=state.nngp - _product(share, self.common.T))
-        nngp, ntk = jax.tree.map(_product, state[:2], (self.nngp, self.ntk))
-        if self.common_features is not None:
-            nngp += _product(share, self.common_features)
+        nngp = self._whitened(state.nngp)
+        ntk = jax.tree.map(_product, state.ntk, self.ntk)
         return Features(nngp, ntk, _rest(state.lost, nngp, self.keeps_variance))
+
+    def _whitened(self, kernels: Array) -> Array:
+        assert self.nngp is not None
+        if self.common is None or self.common_features is None:
+            return _product(kernels, self.nngp)
+        share = _product(kernels, self.common)
+        rest = kernels - _product(share, self.common.T)
+        return _product(rest, self.nngp) + _product(share, self.common_features)
 
 
 class Activate(Step):
