@@ -34,6 +34,19 @@ def embedding(ops, params, ids):
     return mlp(ops, params[1:], params[0][ids].mean(1))
 
 
+def clear_of_kinks(params, x):
+    """The examples with no Relu input so near zero that float32 could give it either sign.
+
+    One such Relu changes its example's entries in this MLP's kernel by about 2e-3.
+    """
+    hidden, margins = x.astype(float), []
+    for w, b in params[:-1]:
+        inputs = hidden @ w + b
+        hidden = np.maximum(inputs, 0)
+        margins.append(abs(inputs).min(1))
+    return x[np.min(margins, 0) > 3e-5]
+
+
 class Workload(NamedTuple):
     network: Any
     params: Any
@@ -57,7 +70,8 @@ def workload(name):
     if name == "mlp":
         widths = 784, 1024, 1024, 1024, 10
         params = list(itertools.starmap(dense, itertools.pairwise(widths)))
-        return Workload(mlp, params, normal(128, 784), normal(128, 784))
+        x = clear_of_kinks(params, normal(320, 784))
+        return Workload(mlp, params, x[:128], x[128:256])
     if name == "embedding":
         params = [normal(200_000, 64), dense(64, 64), dense(64, 10)]
         # Tokens follow Zipf's law, so that examples have some in common.
