@@ -23,11 +23,12 @@ sys.path.insert(1, str(pathlib.Path(__file__).parents[1]))
 sys.path.insert(1, str(pathlib.Path(__file__).parents[1] / "engine"))
 from harness import header, row
 from images import FASHION, PIXELS
+from plot import draw
 
 HERE = pathlib.Path(__file__).parent
 ALL, RANK, HIGH_RANK = 60_000, 2048, 8192
 MYRTLE_PIXELS = {"mnist": "scaled", "fashion": "whitened"}
-"""Chosen by `ablation`."""
+"""Whitening raised the leave-one-out accuracy on Fashion-MNIST in `ablation`."""
 
 
 def measured(module, function, *args, **keywords):
@@ -180,10 +181,7 @@ def main():
     add("--plot", type=pathlib.Path, default=HERE.parents[1] / "docs/features.png")
     options = parser.parse_args()
     met = parts[options.part](options)
-    if any("accuracy" in result for result in stored(options)):
-        from plot import draw
-
-        draw(stored(options), options.plot)
+    draw(stored(options), options.plot)
     return met
 
 
