@@ -6,7 +6,7 @@ table, and exits with 1 if a target is missed.
     table     MNIST at two sizes and two ranks, and Fashion-MNIST
     curves    the further points of the plot
     errors    the error and the speed of maps for Myrtle-5 and a residual network
-    ablation  which setting limits the accuracy, on training images alone
+    ablation  which setting limits the accuracy, on training images alone; it takes only --data
     features, exact, mlp    that method, at each of --rank and --images
     plot      only draws
 """
@@ -52,16 +52,27 @@ def kept(options, result):
 
 
 def folder_of(options, data):
-    if (folder := getattr(options, data)) is None:
-        sys.exit("Give the folder of MNIST's four idx files with --mnist, or pass --data fashion.")
+    if (folder := getattr(options, data)) is None or not os.path.isdir(folder):
+        sys.exit(f"Give the folder of the four idx files with --{data}, or leave it out of --data.")
     return folder
+
+
+def usual_pixels(method, data):
+    return "standardized" if method == "mlp" else MYRTLE_PIXELS[data]
+
+
+def is_usual(result):
+    """Whether it is a run with the settings that the plot shows."""
+    method = result["method"]
+    usual = usual_pixels(method, result["data"]), "ntk" if method == "mlp" else "nngp"
+    return (result.get("pixels"), result["get"]) == usual
 
 
 def run(options, method, data, images, rank=None, on_disk=False):
     # An exact Myrtle-5 prediction costs a row of the kernel, so fewer images are tested.
     tests = options.tests or (500 if method == "exact" else 10_000)
     result = {"data": data, "method": method, "images": images, "tests": tests, "rank": rank}
-    pixels = options.pixels or ("standardized" if method == "mlp" else MYRTLE_PIXELS[data])
+    pixels = options.pixels or usual_pixels(method, data)
     result |= (given := {"pixels": pixels, "on_disk": on_disk})
     folder = folder_of(options, data)
     result |= measured(
@@ -120,7 +131,7 @@ def curves(options):
 
 def errors(options):
     header("Data", "Network", "Kernel", "Rank", "Error", "Building", "An image")
-    cases = options.data, options.network, options.rank or [RANK]
+    cases = options.data, options.network, options.rank or (128, 512, RANK)
     worst, images = 0, max(options.images or [ALL])
     for data, network, rank in itertools.product(*cases):
         folder = folder_of(options, data)
@@ -135,7 +146,7 @@ def errors(options):
 def ablation(options):
     changes = {
         "None": {},
-        "4 times the last activation's landmarks": {"last": 4},
+        "4 times the rank, at the same inner work": {"last": 4},
         "4 times the inner layers' work": {"inner": 4},
         "float64": {"x64": True},
         "The NTK": {"get": "ntk"},
@@ -173,15 +184,17 @@ def main():
     add("--rank", nargs="+", type=int, help="for the table, two: the usual and the highest")
     add("--images", nargs="+", type=int, help="how many to train on")
     add("--tests", type=int, help="how many to test on")
-    add("--pixels", choices=PIXELS, help="how the images are prepared")
+    add("--pixels", choices=PIXELS, help="how images are prepared where accuracy is tested")
     add("--on-disk", action="store_true", help="for one method: train from a Zarr array")
     add("--get", default="nngp", choices=["nngp", "ntk"], help="which kernel of the network")
     add("--network", nargs="+", default=["myrtle5", "resnet"], help="for `errors`")
     add("--results", type=pathlib.Path, default=HERE / "results.json")
     add("--plot", type=pathlib.Path, default=HERE.parents[1] / "docs/features.png")
     options = parser.parse_args()
+    for data in options.data if options.part != "plot" else ():
+        folder_of(options, data)  # Now, and not after an hour on the other data set.
     met = parts[options.part](options)
-    draw(stored(options), options.plot)
+    draw(list(filter(is_usual, stored(options))), options.plot)
     return met
 
 
